@@ -1,0 +1,57 @@
+"""Synthesize verified collective communication plans for GPU clusters.
+
+Names are imported on first use, so that `import synth` and a table lookup stay quick.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+from synth.errors import InfeasibleError, InputError, LimitError, SynthError, TopologyError, VerificationError
+from synth.version import __version__ as __version__
+
+if TYPE_CHECKING:
+    pass
+
+_HOMES = {
+    "cluster": "synth.topology.loading",
+    "Cluster": "synth.topology.model",
+    "plan": "synth.planner.planning",
+    "Plan": "synth.planner.result",
+    "verify": "synth.planner.verifying",
+    "Verdict": "synth.planner.verifying",
+    "cost": "synth.planner.costing",
+    "Prediction": "synth.planner.costing",
+    "calibrate": "synth.costmodel.calibration",
+    "Calibration": "synth.costmodel.calibration",
+    "tune": "synth.tuning.bundle",
+    "Bundle": "synth.tuning.bundle",
+    "lookup": "synth.tuning.lookups",
+    "Config": "synth.tuning.lookups",
+    "init": "synth.launch.setup",
+    "Setup": "synth.launch.setup",
+}
+
+__all__ = [
+    "InfeasibleError",
+    "InputError",
+    "LimitError",
+    "SynthError",
+    "TopologyError",
+    "VerificationError",
+]
+__all__ += _HOMES
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in ("dsl", "torch"):
+            return importlib.import_module(f"synth.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'synth' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return [*__all__, "dsl", "torch", "__version__"]

@@ -1,0 +1,54 @@
+"""Options that several commands share, so that they are spelled and explained alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from synth.targets.call import TARGETS
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+
+cluster = click.argument("cluster")
+collective = click.argument("collective")
+nodes = click.option(
+    "--nodes", type=int, metavar="N", help="Number of nodes.  [default: the cluster's, or 1]"
+)
+fabric = click.option(
+    "--fabric", metavar="KIND", help="rail-optimized, rail-only, fat-tree, dragonfly or dragonfly+."
+)
+ranks = click.option("--ranks", metavar="LIST", help="Use only these GPUs, such as 0-8 or 0,8,16.")
+ideal = click.option("--ideal", is_flag=True, help="Use data-sheet link rates, not fitted ones.")
+target = click.option(
+    "--target",
+    type=click.Choice(TARGETS, case_sensitive=False),
+    help="The runtime.  [default: msccl; rccl on AMD GPUs]",
+)
+dtype = click.option("--dtype", default="float16", show_default=True, metavar="TYPE", help="Element type.")
+placement = click.option(
+    "--in-place/--out-of-place",
+    default=None,
+    help="Whether input and output share memory.  [default: in place, but for all-to-all]",
+)
+effort = click.option(
+    "--effort",
+    type=click.Choice(["low", "normal", "high"], case_sensitive=False),
+    default="normal",
+    show_default=True,
+    help="How long to search.",
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document and nothing else.")
+
+
+def size(**settings: Any) -> Callable[[_Command], _Command]:
+    """`--size`, with click's settings such as `required` or `multiple`."""
+    settings.setdefault("help", "Message size as in nccl-tests, such as 64K or 16MB.")
+    return click.option("--size", metavar="SIZE", **settings)
+
+
+def output(help: str, **settings: Any) -> Callable[[_Command], _Command]:
+    """`-o`, with what the command writes there."""
+    settings.setdefault("metavar", "FILE")
+    return click.option("-o", "--output", type=click.Path(readable=False), help=help, **settings)

@@ -1,0 +1,1 @@
+"""Candidates in, the cheapest verified plan out."""

@@ -1,0 +1,1 @@
+"""Ways to make a schedule. Only this package imports OR-Tools."""

@@ -1,0 +1,1 @@
+"""The runtimes: for each, its limits, lowering, verifier, reader and writer."""

@@ -1,0 +1,1 @@
+"""MSCCL XML, as Azure's executor, RCCL and the legacy runtime load it."""
