@@ -11,6 +11,7 @@ import numpy as np
 from synth.arrays import Bools, Ints, freeze
 from synth.kinds import Kind
 from synth.targets.call import Protocol
+from synth.targets.msccl.limits import size_ratio
 
 NONE = -1
 """No peer, or no wait."""
@@ -113,4 +114,19 @@ class Program:
     buffer_chunks: Ints  # [rank, Buffer], as declared
     blocks: Blocks
     steps: Steps
-    root: int = 0
+    root: int | None = 0  # None: the file does not say
+
+    @cached_property
+    def first_block(self) -> Ints:
+        """Each rank's first row of `Blocks`, and then their number."""
+        return np.searchsorted(self.blocks.rank, np.arange(self.ranks + 1))
+
+    @cached_property
+    def first_step(self) -> Ints:
+        """Each block's first row of `Steps`, and then their number."""
+        return np.searchsorted(self.steps.block, np.arange(len(self.blocks) + 1))
+
+    @property
+    def buffer_length(self) -> int:
+        """Chunks in the larger buffer of a rank: a chunk is the message size divided by this."""
+        return self.chunks * size_ratio(self.kind, self.ranks)
