@@ -1,0 +1,65 @@
+"""The choices that a lowering leaves open, and the room that a call leaves for them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from synth.errors import LimitError
+from synth.targets.call import Call, Protocol
+from synth.targets.msccl.limits import LIMITS, Limits
+
+
+class Sharing(StrEnum):
+    """Which connections into a rank share a block with one out of it."""
+
+    NONE = "none"
+    RELAYS = "relays"  # where one forwards what the other delivers, so that steps can fuse
+    ALL = "all"
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """Every combination gives a correct program, or a `LimitError`. They differ only in speed."""
+
+    protocol: Protocol = Protocol.SIMPLE
+    slices: int = 1  # each chunk is cut into this many, which run side by side or one behind the other
+    blocks: int = 0  # per rank, dealt out in proportion to load; never fewer than the connections need
+    stages: int = 1  # the steps between two ranks form up to this many groups, on separate blocks
+    count: int = 71  # the most chunks in one step
+    sharing: Sharing = Sharing.NONE
+    buffered: bool = False  # several arriving operands land in scratch and are summed in one pass
+    packed: bool = False  # a transfer over the network is copied together, to travel as one message
+    helpers: bool = True  # copies and sums within a rank get blocks of their own
+
+
+@dataclass(frozen=True)
+class Room:
+    """The runtime's limits, narrowed by the GPU and by the call."""
+
+    call: Call
+    multiprocessors: int
+
+    @property
+    def limits(self) -> Limits:
+        return LIMITS[self.call.target]
+
+    @property
+    def blocks(self) -> int:
+        most = min(self.limits.resident_blocks(self.multiprocessors), self.limits.awaited_block + 1)
+        return min(most, self.call.max_blocks or most)
+
+    @property
+    def channels(self) -> int:
+        return min(self.limits.channels, self.call.max_channels or self.limits.channels)
+
+    def require(self, what: str, needed: float, limit: float, remedy: str) -> None:
+        """Refuse a plan that needs more of something than there is."""
+        if needed > limit:
+            raise LimitError(
+                f"The limit on {what} is {limit:.0f} for {self.call.target} here, "
+                f"and this plan needs {needed:.0f}. {remedy}"
+            )
+
+
+ANOTHER_PLAN = "Try another algorithm, fewer ranks, or a target without this limit, such as torch."
