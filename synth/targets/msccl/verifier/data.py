@@ -1,0 +1,142 @@
+"""Runs a program on fingerprints, and compares every output with the collective's definition."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from synth.arrays import Ints
+from synth.kinds import Kind
+from synth.targets.call import Finding, Protocol
+from synth.targets.fingerprints import Definition, Words, scramble
+from synth.targets.msccl.program import READS, WRITES, Buffer
+from synth.targets.msccl.verifier.memory import Memory, buffer_lengths, fused
+
+_Add = Callable[[Ints, Words, Words], Words]
+
+
+def check_data(memory: Memory) -> list[Finding]:
+    program = memory.program
+    value, unwritten = _run(memory, lambda _, first, second: first + second)
+    outputs = [value[memory.buffer(rank, Buffer.OUTPUT)] for rank in range(program.ranks)]
+    definition = _definition(memory)
+    if program.kind.rooted and program.root is None:
+        definition = definition.with_likeliest_root(outputs)
+    faults = [*_misused_buffers(memory, definition.root), *unwritten]
+    if not unwritten and (wrong := definition.first_wrong(outputs)):
+        faults.append(_at_last_writer(memory, "data", *wrong))
+    return faults
+
+
+def check_order_of_sums(memory: Memory, same_bits: bool) -> list[Finding]:
+    """Runs with an addition that commutes but does not associate, as that of floating point."""
+    program = memory.program
+    if program.kind is not Kind.ALLREDUCE:
+        return []
+    # Under Simple a fused group adds dst last, so there dst and the first source do not commute.
+    joins = fused(program)
+    skew = np.uint64(1) + np.uint64(2) * (
+        (joins | np.roll(joins, -1)) & (program.protocol is Protocol.SIMPLE)
+    )
+
+    def add(rows: Ints, first: Words, second: Words) -> Words:
+        return scramble(first + second * skew[rows].repeat(program.steps.count[rows]))
+
+    history = _run(memory, add)[0]
+    for rank in range(1, program.ranks):
+        differs = history[memory.buffer(rank, Buffer.OUTPUT)] != history[memory.buffer(0, Buffer.OUTPUT)]
+        if differs.any():
+            problem = "is summed in another order than on rank 0, so floating-point results may differ"
+            finding = _at_last_writer(memory, "order of sums", rank, int(differs.argmax()), problem)
+            return [replace(finding, warning=not same_bits)]
+    return []
+
+
+def _definition(memory: Memory) -> Definition:
+    program = memory.program
+    return Definition(program.kind, program.ranks, *buffer_lengths(program), program.root or 0)
+
+
+def _run(memory: Memory, add: _Add) -> tuple[Words, list[Finding]]:
+    """The last value of every cell, and the first read of a cell that holds none."""
+    value, definition = np.zeros(memory.cells, np.uint64), _definition(memory)
+    for rank in range(memory.program.ranks):
+        value[memory.buffer(rank, Buffer.INPUT)] = definition.input(rank)
+    unwritten: list[Finding] = []
+    for op, rows in memory.batches:
+        sources = memory.operands(op, rows)
+        operands = [value[cells] for cells in sources]
+        for cells, operand in zip(sources, operands, strict=True):
+            if not unwritten and not operand.all():
+                lane = operand.argmin()
+                row = rows.repeat(memory.program.steps.count[rows])[lane]
+                message = f"it reads {memory.cell_name(row, cells[lane])}, which nothing has written yet."
+                unwritten.append(memory.fault(row, "data", message))
+        result = add(rows, *operands) if len(operands) > 1 else operands[0]
+        for cells in memory.results(op, rows):
+            value[cells] = result
+    return value, unwritten
+
+
+def _misused_buffers(memory: Memory, root: int) -> Iterator[Finding]:
+    program, steps = memory.program, memory.program.steps
+    reads, writes = READS[steps.op], WRITES[steps.op]
+    shift = np.abs(memory.src - memory.dst)
+    rules = [(reads & writes & (shift > 0) & (shift < steps.count), "its src and dst partly overlap.")]
+    if not memory.in_place:
+        rules.append((writes & (steps.dst_buffer == Buffer.INPUT), "it overwrites the caller's input."))
+    if program.kind.rooted:
+        # The other ranks have only one of the two buffers.
+        own = Buffer.INPUT if program.kind in (Kind.REDUCE, Kind.GATHER) else Buffer.OUTPUT
+        rank = program.blocks.rank[steps.block]
+        for used, buffer, cell in (
+            (reads, steps.src_buffer, memory.src),
+            (writes, steps.dst_buffer, memory.dst),
+        ):
+            offset = cell - memory.start[rank, own]
+            outside = (buffer != Buffer.SCRATCH) & (
+                (offset < 0) | (offset + steps.count > buffer_lengths(program)[own])
+            )
+            rules.append(
+                (used & outside & (rank != root), f"it uses a buffer that only the root, rank {root}, has.")
+            )
+    for wrong, message in rules:
+        if wrong.any():
+            yield memory.fault(wrong.argmax(), "data", message)
+
+
+def _at_last_writer(memory: Memory, check: str, rank: int, chunk: int, problem: str) -> Finding:
+    steps = memory.program.steps
+    offset = int(memory.start[rank, Buffer.OUTPUT]) + chunk - memory.dst
+    writers = np.flatnonzero(WRITES[steps.op] & (offset >= 0) & (offset < steps.count))
+    if not len(writers):
+        return Finding(check, memory.placed(f"no step writes output chunk {chunk}."), rank)
+    last = writers[memory.wave[writers].argmax()]
+    return memory.fault(last, check, f"output chunk {chunk}, which it writes last, {problem}.")
+
+
+def round_trips(memory: Memory) -> Iterator[tuple[Ints, Ints]]:
+    """Steps of a right allreduce, each with a cell that it touches and whose last value it contributes to.
+
+    Runs backwards and adds up where each value ends. A value that ends in one chunk of every rank's
+    output ends in that chunk of its own rank.
+    """
+    program = memory.program
+    mark = scramble(np.arange(1, memory.rank_cells + 1, dtype=np.uint64))
+    everywhere = mark * np.uint64(program.ranks)
+    ends = np.zeros(memory.cells, np.uint64)
+    for rank in range(program.ranks):
+        ends[memory.buffer(rank, Buffer.OUTPUT)] = mark[memory.buffer(0, Buffer.OUTPUT)]
+    for op, rows in reversed(memory.batches):
+        operands, results = memory.operands(op, rows), memory.results(op, rows)
+        total = np.add.reduce([ends[cells] for cells in results])
+        for cells in results:
+            ends[cells] = 0
+        for cells in operands:
+            np.add.at(ends, cells, total)
+        for cells in (*operands, *results):
+            if cells[0] < memory.buffer_cells:
+                returns = total == everywhere[cells % memory.rank_cells]
+                yield rows.repeat(program.steps.count[rows])[returns], cells[returns]
