@@ -12,7 +12,7 @@ from functools import cached_property
 
 import numpy as np
 
-from synth.arrays import Bools, Ints, group_rows, runs
+from synth.arrays import Bools, Ints, runs
 from synth.targets.msccl.matching import Matching
 from synth.targets.msccl.program import NONE, Program
 
@@ -82,7 +82,9 @@ class Ordering:
             return
         steps = self.program.steps
         edges = [self.matching.releaser, *([self.matching.sender] if messages else [])]
-        column = self._columns(first, edges)[steps.block]
+        component = self._components(edges)
+        later = np.where(component[steps.block[later]] == component[steps.block[first]], later, NONE)
+        column = _columns(np.unique(steps.block[first]), component)[steps.block]
         time = (steps.index + 1).astype(np.min_scalar_type(steps.index.max() + 1))
         width = int(min(column.max() + 1, max(8, _CLOCK_BYTES // time.nbytes)))
         batch = column[first] // width
@@ -99,18 +101,20 @@ class Ordering:
                 clock[rows] = known
             yield pairs, (clock[later[:, pairs], own[first[pairs]]] >= time[first[pairs]]).any(axis=0)
 
-    def _columns(self, first: Ints, edges: list[Ints]) -> Ints:
-        """A column for each block of `first`, else NONE. Blocks that no path joins may share one."""
+    def _components(self, edges: list[Ints]) -> Ints:
+        """A number for each block, which is equal where a path may join two."""
         from scipy.sparse import coo_array, csgraph
 
         block, blocks = self.program.steps.block, len(self.program.blocks)
         head = np.concatenate([block[edge != NONE] for edge in edges])
         tail = np.concatenate([block[edge[edge != NONE]] for edge in edges])
         graph = coo_array((np.ones(len(head), bool), (head, tail)), shape=(blocks, blocks))
-        component = csgraph.connected_components(graph, directed=False)[1]
-        watched = np.unique(block[first])
-        leader, place = group_rows(component[watched], watched)
-        ordered = component[watched[leader]]
-        column = np.full(blocks, NONE, np.int32)
-        column[watched] = place - np.searchsorted(ordered, component[watched])
-        return column
+        return np.asarray(csgraph.connected_components(graph, directed=False)[1])
+
+
+def _columns(watched: Ints, component: Ints) -> Ints:
+    """A column of the clocks for each watched block, else NONE. Different components share columns."""
+    watched = watched[np.argsort(component[watched], kind="stable")]
+    column = np.full(len(component), NONE, np.int32)
+    column[watched] = np.arange(len(watched)) - np.searchsorted(component[watched], component[watched])
+    return column
