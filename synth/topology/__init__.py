@@ -1,0 +1,1 @@
+"""The machine: its graph, fabrics, faults and symmetry, and the files that describe it."""

@@ -1,0 +1,110 @@
+"""The node types, GPUs and networks in `topologies/`. Importing this does not import numpy."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import re
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+
+from synth.files import data_folder
+from synth.topology.documents import WordError, read_node, read_table, unknown
+from synth.topology.schema import Constant, Node, Table
+
+_FOLDER = data_folder("topologies")
+
+
+class Layer(Table, frozen=True, kw_only=True):
+    """A file of constants: the defaults, a network or a GPU."""
+
+    vendor: str = ""
+    generation: str = ""
+    multiprocessors: int = 0
+    constants: dict[str, float | Constant] = {}  # noqa: RUF012
+
+
+def names() -> list[str]:
+    return _stems("nodes")
+
+
+def gpus() -> list[str]:
+    return _stems("gpus")
+
+
+def networks() -> list[str]:
+    return _stems("networks")
+
+
+def resolve(name: str) -> str | None:
+    """The catalogue name for a name or an alias, in any letter case and with any of `-`, `_` and spaces."""
+    wanted = _spelling(name)
+    for known in names():
+        if _spelling(known) == wanted:
+            return known
+    return next((known for known in names() if wanted in map(_spelling, node(known).aliases)), None)
+
+
+@cache
+def node(name: str) -> Node:
+    """The node with this name or alias."""
+    if (known := resolve(name)) is None:
+        raise unknown("node", name, names())
+    return read_node(_FOLDER / "nodes" / f"{known}.toml")
+
+
+def gpu(name: str) -> Layer:
+    return _layer(_file("gpus", "GPU", name))
+
+
+def digest(name: str) -> str:
+    """Changes whenever one of the data files behind this catalogue name does."""
+    paths = [_FOLDER / "nodes" / f"{name}.toml", *_layer_files(node(name))]
+    return hashlib.sha256(b"\0".join(path.read_bytes().replace(b"\r", b"") for path in paths)).hexdigest()
+
+
+def constants(of: Node, own: Mapping[str, float | Constant]) -> dict[str, Constant]:
+    """The defaults, overridden by the GPU's, the network's, the node's and the cluster's `own`."""
+    layers = [*(_layer(path).constants for path in _layer_files(of)), of.constants, own]
+    merged = {}
+    for layer in layers:
+        for name, given in layer.items():
+            if name not in layers[0]:
+                raise unknown("constant", name, layers[0])
+            merged[name] = (
+                given if isinstance(given, Constant) else Constant(given, "assumed", "given by hand")
+            )
+            _require_sane(name, merged[name].value)
+    return merged
+
+
+def _require_sane(name: str, value: float) -> None:
+    divides = name.endswith(("efficiency", "gbs", "share", "bytes"))
+    if not (math.isfinite(value) and (1e-9 if divides else 0) <= value <= 1e15):
+        wanted = "above 0" if divides else "of 0 or more"
+        raise WordError(f"The constant {name!r} cannot be {value}. Give a number {wanted}.", name)
+
+
+def _layer_files(of: Node) -> list[Path]:
+    return [_FOLDER / "defaults.toml", _file("gpus", "GPU", of.gpu), _file("networks", "network", of.network)]
+
+
+def _file(folder: str, what: str, name: str) -> Path:
+    if name.lower() not in _stems(folder):
+        raise unknown(what, name, _stems(folder))
+    return _FOLDER / folder / f"{name.lower()}.toml"
+
+
+@cache
+def _layer(path: Path) -> Layer:
+    return read_table(path, Layer)
+
+
+@cache
+def _stems(folder: str) -> list[str]:
+    return sorted(path.stem for path in (_FOLDER / folder).glob("*.toml"))
+
+
+def _spelling(name: str) -> str:
+    return re.sub(r"[-_\s]", "", name.lower())
