@@ -1,0 +1,85 @@
+"""How NCCL 2.30 ranks its algorithms. These numbers are the library's own: they choose, and never predict."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from synth.arrays import Floats
+from synth.costmodel.outline import Outline
+from synth.kinds import Kind
+from synth.targets.call import Protocol
+from synth.topology.model import Cluster, LinkKind
+
+# Triples are LL, LL128, Simple.
+_BASE_US = {"ring": (6.6, 14.0, 8.4), "tree": (6.8, 14.0, 8.4)}
+_NVLINK_US = {"ring": (0.6, 1.9, 3.4), "tree": (0.6, 1.25, 4.0)}
+_PCIE_US = {"ring": (1.0, 2.5, 5.7), "tree": (1.0, 1.9, 4.0)}
+_NETWORK_US = {"ring": (2.7, 4.0, 14.0), "tree": (5.0, 8.5, 14.0)}
+
+# In tenths, for each power of two from 512 B to 256 MiB.
+_TREE_SHARE = (
+    (10, 9, 8, 7, 7, 7, 7, 6, 5, 4, 4, 5, 6, 7, 8, 9, 10, 10, 10, 10),
+    (10, 10, 9, 8, 8, 8, 7, 6, 6, 6, 6, 6, 6, 8, 9, 9, 9, 9, 10, 10),
+    (9, 9, 9, 9, 8, 7, 6, 6, 5, 5, 5, 5, 6, 7, 8, 7, 7, 8, 9, 9),
+)
+
+_NEAR_SHARE, _FAR_SHARE = 0.8, 0.96  # of the data sheet's rate, as its topology search counts links
+_NVLS_SHARE = 0.8
+
+
+def expected_us(
+    cluster: Cluster, shape: Outline, kind: Kind, algorithm: str, protocol: Protocol, sizes: Floats
+) -> Floats:
+    """The time that NCCL expects; it runs the pair with the least."""
+    column = list(Protocol).index(protocol)
+    if algorithm == "ring":
+        return _ring_us(cluster, shape, kind, column, sizes)
+    if algorithm == "tree":
+        return _tree_us(cluster, shape, column, sizes)
+    depth = math.floor(math.log2(shape.domains))
+    if algorithm == "pat":
+        return 8 + depth * 14 / 3.5 + 2.8 * shape.ranks + sizes / (750 * _ring_gbs(shape))
+    bus_gbs = shape.near_gbs * _NEAR_SHARE * _NVLS_SHARE * (1 - 1 / shape.per_domain)
+    if kind is not Kind.ALLREDUCE:
+        return 25 + sizes / (1000 * bus_gbs * (1 - 1 / shape.per_domain))
+    bus_gbs = min(2 * bus_gbs, shape.far_gbs * _FAR_SHARE * (2 if shape.domains == 2 else 1))
+    return 25 + 2 * depth * 20.9 + sizes * 2 * (1 - 1 / shape.ranks) / (1000 * bus_gbs)
+
+
+def _ring_us(cluster: Cluster, shape: Outline, kind: Kind, column: int, sizes: Floats) -> Floats:
+    passes, simple = (2 if kind is Kind.ALLREDUCE else 1), column == 2
+    steps, far_steps = passes * (shape.ranks - 1), passes * (shape.domains - 1)
+    near_us = (_PCIE_US if shape.near_kind == LinkKind.PCIE else _NVLINK_US)["ring"][column]
+    if shape.domains > 1:
+        near_us = max(near_us, 3 if simple else 1)
+    far_us = _NETWORK_US["tree" if shape.per_domain == 1 else "ring"][column]
+    latency_us = _BASE_US["ring"][column] + (steps - far_steps) * near_us + far_steps * far_us
+    if simple and kind is Kind.ALLREDUCE and shape.domains > 1:
+        latency_us *= 1.4
+    rate_gbs = _ring_gbs(shape)
+    bus_gbs = (min(rate_gbs / 2, _ll_gbs(cluster, shape)), 0.92 * rate_gbs, rate_gbs)[column]
+    return latency_us + sizes * (1 if kind.rooted else steps / shape.ranks) / (1000 * bus_gbs)
+
+
+def _tree_us(cluster: Cluster, shape: Outline, column: int, sizes: Floats) -> Floats:
+    near_us = (_PCIE_US if shape.near_kind == LinkKind.PCIE else _NVLINK_US)["tree"][column]
+    depth = math.floor(math.log2(shape.domains))
+    hops_us = (shape.per_domain - 1) * near_us + depth * _NETWORK_US["tree"][column]
+    far_gbs = shape.far_gbs * _FAR_SHARE * (2 if shape.domains == 2 else 1)
+    rate_gbs = 0.92 * min(shape.near_gbs * _NEAR_SHARE, far_gbs)
+    ll128_gbs = rate_gbs * (7 / 9 if shape.domains == 1 else 15 / 16)
+    bus_gbs = (min(rate_gbs / 3.8, _ll_gbs(cluster, shape)), ll128_gbs, rate_gbs)[column]
+    power = np.frexp(sizes)[1] - 1
+    share = np.append(_TREE_SHARE[column], 10)[np.clip(power - 9, 0, len(_TREE_SHARE[column]))] / 10
+    time_us: Floats = _BASE_US["tree"][column] + 2 * hops_us + 2 * sizes / (1000 * bus_gbs * share)
+    return time_us
+
+
+def _ring_gbs(shape: Outline) -> float:
+    return min(shape.near_gbs * _NEAR_SHARE, shape.far_gbs * _FAR_SHARE)
+
+
+def _ll_gbs(cluster: Cluster, shape: Outline) -> float:
+    return cluster.constant("nccl.ll_gbs") if shape.domains == 1 else 39.0 if shape.domains == 2 else 20.4

@@ -1,0 +1,138 @@
+"""The price of a schedule on the links alone: no launch, no thread blocks, no protocol."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from synth.arrays import Floats, Ints, group_rows, runs
+from synth.collective import Collective
+from synth.costmodel.curve import KNOT_BYTES, Curve, Term, assumed_among
+from synth.costmodel.rates import by_kind, link_constants
+from synth.costmodel.traffic import Routes, route
+from synth.errors import InputError
+from synth.schedule import Moves, Schedule
+from synth.topology.model import Cluster
+
+_SLICES = np.array([1, 2, 3, 4, 6, 8, 12, *(1 << power for power in range(4, 24))], float)
+
+
+@dataclass(frozen=True, eq=False)
+class Transfers:
+    """One transfer of each orbit, and its copies among the routed flows."""
+
+    of_move: Ints  # of each row of `schedule.by_chunk`
+    share: Floats  # of the message
+    flows: Ints  # [copy, transfer]
+    flow_share: Floats
+    routes: Routes
+
+
+def busiest_link(cluster: Cluster, schedule: Schedule) -> tuple[float, int]:
+    """The time that the busiest link needs for each byte of the message, and that link."""
+    if not len(schedule.moves):
+        return 0.0, 0
+    transfers = route_transfers(cluster, schedule)
+    us_per_byte = transfers.flow_share @ transfers.routes.load * transfers.routes.us_per_byte(cluster)
+    return float(us_per_byte.max()), int(transfers.routes.links[us_per_byte.argmax()])
+
+
+def analyse_schedule(cluster: Cluster, schedule: Schedule) -> Curve:
+    """The message is cut into as many slices as is quickest, which follow each other through the stages.
+
+    A stage holds the transfers with equally many hops before them. The first slice pays every stage's
+    busiest link, and each further one the busiest link of all. For an uneven all-to-all, the size is the
+    most that one rank sends.
+    """
+    if not len(schedule.moves):
+        return Curve(0.0, (Term.line("nothing to send", 0.0, 0.0),))
+    transfers = route_transfers(cluster, schedule)
+    routes = transfers.routes
+    hop_us = by_kind(cluster, "hop_us")
+    flow_hop_us = hop_us[routes.paths.kind] + routes.paths.latency_us
+    stage, latency_us = _stages(
+        schedule.by_chunk, transfers.of_move, flow_hop_us[transfers.flows].max(axis=0)
+    )
+
+    cells = np.tile(stage, len(transfers.flows)), transfers.flows.ravel()
+    shares = csr_array((np.tile(transfers.share, len(transfers.flows)), cells))
+    counts = csr_array((np.ones(transfers.flows.size), cells))
+    bytes_us = csr_array((shares @ routes.load).multiply(routes.us_per_byte(cluster)))
+    messages_us = csr_array((counts @ routes.messages).multiply(routes.us_per_message(cluster)))
+    link_bytes_us, link_messages_us = bytes_us.sum(axis=0), messages_us.sum(axis=0)
+
+    first_us = _busiest_us(bytes_us, messages_us)
+    further_us = _busiest_us(csr_array(link_bytes_us[None]), csr_array(link_messages_us[None]))
+    slice_bytes = KNOT_BYTES / _SLICES[:, None]
+    sliced_us = np.interp(slice_bytes, KNOT_BYTES, first_us)
+    sliced_us += (_SLICES[:, None] - 1) * np.interp(slice_bytes, KNOT_BYTES, further_us)
+    name = f"link {cluster.link_name(int(routes.links[link_bytes_us.argmax()]))}"
+    window_us_per_byte = transfers.flow_share * routes.round_trip_us(hop_us) / routes.window_bytes
+    terms = (
+        Term(name, KNOT_BYTES, latency_us + sliced_us.min(axis=0), float(link_bytes_us.max())),
+        Term.line("bytes in flight on the long link", latency_us, float(window_us_per_byte.max())),
+    )
+    return Curve(0.0, terms, assumed_among(cluster, link_constants(np.unique(routes.paths.kind).tolist())))
+
+
+def route_transfers(cluster: Cluster, schedule: Schedule) -> Transfers:
+    """Transfers are copied out only if the links' orbits are not those of the schedule's symmetry."""
+    if schedule.collective.ranks != cluster.ranks:
+        raise InputError(
+            f"The plan is for {schedule.collective.ranks} ranks, but {cluster.name} has {cluster.ranks}. "
+            "Give the cluster that it was made for, or set --nodes."
+        )
+    moves, symmetry = schedule.by_chunk, schedule.symmetry
+    home = symmetry.inverse(symmetry.offset(moves.src))
+    src, dst = symmetry.apply(home, moves.src), symmetry.apply(home, moves.dst)
+    first, of_move = group_rows(moves.step, src, dst, moves.reduces)
+    share = np.bincount(of_move, chunk_shares(schedule.collective, moves.chunk))
+    first_of_pair, pair = group_rows(src[first], dst[first])
+    src, dst = src[first][first_of_pair], dst[first][first_of_pair]
+
+    symmetric = symmetry.order > 1 and np.array_equal(symmetry.grid, cluster.symmetry.grid)
+    shifts = np.arange(1 if symmetric else symmetry.order)[:, None]
+    flow_share = np.tile(np.bincount(pair, share), len(shifts))
+    src, dst = symmetry.apply(shifts, src).ravel(), symmetry.apply(shifts, dst).ravel()
+    routes = route(cluster, src, dst, flow_share, symmetric=symmetric)
+    return Transfers(of_move, share, shifts * len(first_of_pair) + pair, flow_share, routes)
+
+
+def chunk_shares(collective: Collective, chunk: Ints) -> Floats:
+    if collective.pieces is None:
+        return np.full(len(chunk), 1 / collective.buffer_chunks)
+    pieces = collective.pieces
+    shares: Floats = pieces.length_bytes[chunk] / max(
+        np.bincount(pieces.origin, pieces.length_bytes).max(), 1
+    )
+    return shares
+
+
+def _stages(moves: Moves, transfer: Ints, hop_us: Floats) -> tuple[Ints, float]:
+    """How many hops precede each transfer, and the time of the slowest chain of hops."""
+    _, slot = group_rows(np.tile(moves.chunk, 2), np.concatenate([moves.src, moves.dst]))
+    source, target = np.split(slot, 2)
+    depth, arrival_us = np.zeros(len(slot), np.int64), np.zeros(len(slot))
+    move_stage, move_hop_us = np.zeros(len(moves), np.int64), hop_us[transfer]
+    for rows in runs(moves.step):
+        sources, targets = source[rows], target[rows]
+        move_stage[rows] = before = depth[sources]
+        np.maximum.at(depth, targets, before + 1)
+        np.maximum.at(arrival_us, targets, arrival_us[sources] + move_hop_us[rows])
+    stage = np.zeros(len(hop_us), np.int64)
+    np.maximum.at(stage, transfer, move_stage)
+    return stage, float(arrival_us.max())
+
+
+def _busiest_us(bytes_us: csr_array, messages_us: csr_array) -> Floats:
+    """At each knot, the sum over rows of the busiest link: the one with most bytes, or most messages."""
+    both = bytes_us + 1j * messages_us
+    starts = both.indptr[:-1][np.diff(both.indptr) > 0]
+    by_bytes = np.maximum.reduceat(both.data, starts)  # complex numbers compare by their real part first
+    by_messages = np.maximum.reduceat(both.data.imag + 1j * both.data.real, starts)
+    lines = np.array([by_bytes.real, by_bytes.imag, by_messages.imag, by_messages.real])[:, :, None]
+    return np.array(
+        [np.maximum(lines[0] * size + lines[1], lines[2] * size + lines[3]).sum() for size in KNOT_BYTES]
+    )

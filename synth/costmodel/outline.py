@@ -1,0 +1,255 @@
+"""A cluster as the stock library sees it: scale-up domains, and what rings and direct sends get from it.
+
+Rates here are the data sheet's, so that an outline stays true when the constants change.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import connected_components, shortest_path
+
+from synth.arrays import Floats, Ints
+from synth.costmodel.rates import US_PER_BYTE_AT_1_GBS
+from synth.costmodel.traffic import fullest_lane
+from synth.kinds import Kind
+from synth.topology.model import Cluster, Level, LinkKind, Paths
+
+_LISTED_RANKS = 32
+"""Up to so many ranks, every pair is routed. Beyond, the levels' capacities stand in."""
+
+_CHANNELS_PER_RAIL = 4
+
+
+@dataclass(frozen=True)
+class Outline:
+    """Near is within a domain, far is between domains."""
+
+    ranks: int
+    domains: int
+    rails: int  # that a domain can send on
+    near_kind: int
+    near_latency_us: float
+    near_gbs: float  # of all rings together
+    far_latencies_us: tuple[float, float]  # from one domain to the next: the mean, and the longest
+    far_gbs: float
+    round_trip_us: float  # of the wires that an acknowledgement must cross
+    window_bytes: float  # of one connection
+    direct_us_per_byte: tuple[float, float] | None  # near and far; None where a pair is out of reach
+
+    @property
+    def per_domain(self) -> int:
+        return -(-self.ranks // self.domains)
+
+    def channels(self, cluster: Cluster) -> float:
+        most = cluster.constant("nccl.channels")
+        return min(most, _CHANNELS_PER_RAIL * self.rails) if self.domains > 1 else most
+
+
+def outline(cluster: Cluster, kind: Kind, queue_pairs: int = 1, root: int = 0) -> Outline:
+    domain = _domains(cluster)
+    firsts, sizes = np.unique(domain, return_index=True, return_counts=True)[1:]
+    capacity = cluster.levels[0].capacity_gbs if cluster.levels else np.ones(1)
+    weakest = int(np.where(sizes[domain] > 1, capacity, np.inf).argmin())
+    members = np.flatnonzero(domain == domain[weakest])
+    near_kind, near_latency_us, near_gbs = _rings(cluster, members, weakest)
+
+    onward = _next_domain(cluster, domain, firsts)
+    latency_us = onward.latency_us[onward.reachable] if onward.reachable.any() else np.zeros(1)
+    rails = _rails(cluster, domain, sizes)
+    far = _Far(cluster, domain, rails, queue_pairs)
+    far_gbs = far.ring_gbs()
+    if len(sizes) > 1 and cluster.ranks <= _LISTED_RANKS:
+        far_gbs = min(far_gbs, _least_cut(_fair_rates(cluster, np.arange(cluster.ranks)), domain))
+    direct = kind in (Kind.ALLTOALL, Kind.ALLTOALLV, Kind.GATHER, Kind.SCATTER)
+    return Outline(
+        cluster.ranks,
+        len(sizes),
+        rails,
+        near_kind,
+        near_latency_us,
+        near_gbs,
+        (float(latency_us.mean()), float(latency_us.max())),
+        far_gbs,
+        round_trip_us=2 * float(np.where(onward.one_way, 0, onward.latency_us).max(initial=0)),
+        window_bytes=float(onward.window_bytes.min(initial=np.inf)) * queue_pairs,
+        direct_us_per_byte=_direct(far, kind, root, members, near_gbs) if direct else None,
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class _Far:
+    """The network between domains, level by level."""
+
+    cluster: Cluster
+    domain: Ints
+    rails: int
+    queue_pairs: int
+
+    @property
+    def levels(self) -> list[Level]:
+        domains = self.domain.max()
+        return [level for level in self.cluster.levels if domains and level.group.max() <= domains]
+
+    def ring_gbs(self) -> float:
+        """A ring enters each group once."""
+        rates = (self.capacity_gbs(level, np.array(2.0 * self.rails)).min() for level in self.levels)
+        return float(min(rates, default=np.inf))
+
+    def direct_us_per_byte(self, kind: Kind, root: int) -> float:
+        ranks, time_us = self.cluster.ranks, 0.0
+        for level in self.levels:
+            inside = np.bincount(level.group)
+            pairs = inside * (ranks - inside)
+            if kind.rooted:
+                pairs = np.where(np.arange(len(inside)) == level.group[root], ranks - inside, inside)
+            capacity_gbs = self.capacity_gbs(level, np.maximum(pairs / self.rails, 2.0 * self.rails))
+            if kind is Kind.GATHER and level is self.levels[0]:
+                capacity_gbs[level.group[root]] /= self.rails  # all of it arrives on the root's own rail
+            time_us = max(time_us, float((pairs / ranks / capacity_gbs).max()) * US_PER_BYTE_AT_1_GBS)
+        return time_us
+
+    def capacity_gbs(self, level: Level, connections: Floats) -> Floats:
+        """What so many connections get out of each group, given that they know no faults and may collide."""
+        cluster, innermost = self.cluster, self.levels[0]
+        efficiency, planes = cluster.constant("network.efficiency"), cluster.fabric.planes
+        capacity_gbs: Floats = level.capacity_gbs / efficiency
+        if level is innermost:
+            capacity_gbs = np.minimum(capacity_gbs, capacity_gbs.max() * _slowest_port(cluster))
+        if cluster.routing == "ecmp" and (level is not innermost or planes > 1):
+            lanes = np.maximum(level.capacity_gbs / innermost.capacity_gbs.max() * self.rails * planes, 1)
+            mean = connections * self.queue_pairs / lanes
+            fullest = np.clip(fullest_lane(mean, float(lanes.sum())), 1, mean * lanes)
+            capacity_gbs = capacity_gbs * np.minimum(mean / fullest, 1)
+        return capacity_gbs
+
+
+def _domains(cluster: Cluster) -> Ints:
+    """The domain of each rank."""
+    for level in cluster.levels:
+        if level.name in ("node", "domain"):
+            return level.group
+    ranks = np.arange(cluster.ranks)
+    near = cluster.neighbours(0)
+    joined = np.any(cluster.paths(np.zeros_like(near), near).kind != LinkKind.NETWORK)
+    return np.zeros_like(ranks) if joined else ranks
+
+
+def _rails(cluster: Cluster, domain: Ints, sizes: Ints) -> int:
+    members = np.flatnonzero((domain == sizes.argmax()) & (cluster.rail_of_rank >= 0))
+    ports = zip(cluster.node_of_rank[members].tolist(), cluster.rail_of_rank[members].tolist(), strict=True)
+    return max(len(set(ports)), 1)
+
+
+def _next_domain(cluster: Cluster, domain: Ints, firsts: Ints) -> Paths:
+    """Paths from each domain to the next, on the first rail and on the last in case one is down."""
+    lasts = len(domain) - 1 - np.unique(domain[::-1], return_index=True)[1]
+    ends = np.array([firsts, lasts])[:, : len(firsts) if len(firsts) > 1 else 0]
+    return cluster.paths(ends.ravel(), np.roll(ends, -1, axis=1).ravel())
+
+
+def _slowest_port(cluster: Cluster) -> float:
+    """The slowest live NIC's rate as a share of the fastest's: equal channels all wait for it."""
+    links = cluster.links
+    live_gbs = links.nominal_gbs[links.port & (links.kind == LinkKind.NETWORK) & (links.nominal_gbs > 0)]
+    return float(live_gbs.min() / live_gbs.max()) if len(live_gbs) else 1.0
+
+
+def _rings(cluster: Cluster, members: Ints, weakest: int) -> tuple[int, float, float]:
+    """The kind of link, the latency and the rate of rings through one domain. Each ring crosses every cut."""
+    if len(members) == 1:
+        return LinkKind.NVLINK, 0.0, np.inf
+    senders = members if len(members) <= _LISTED_RANKS else np.array([weakest])
+    paths = _between(cluster, senders, members)
+    usable = _nearest(paths, len(senders))
+    rates_gbs = _fill(cluster, paths.shares, usable).reshape(len(senders), -1)
+    near_gbs = _least_cut(rates_gbs, members) if len(senders) > 1 else float(rates_gbs.sum())
+    return int(paths.kind[usable].max()), float(paths.latency_us[usable].mean()), near_gbs
+
+
+def _between(cluster: Cluster, senders: Ints, receivers: Ints) -> Paths:
+    return cluster.paths(np.repeat(senders, len(receivers)), np.tile(receivers, len(senders)))
+
+
+def _nearest(paths: Paths, senders: int) -> Ints:
+    """The pairs that rings use: PCIe only where the scale-up links leave some GPUs apart."""
+    usable = np.diff(paths.shares.indptr) > 0
+    better = usable & (paths.kind != LinkKind.PCIE)
+    joined = senders > 1 and connected_components(csr_array(better.reshape(senders, -1)))[0] == 1
+    return np.flatnonzero(better if joined else usable)
+
+
+def _fair_rates(cluster: Cluster, ranks: Ints) -> Floats:
+    paths = _between(cluster, ranks, ranks)
+    return _fill(cluster, paths.shares, _nearest(paths, len(ranks))).reshape(len(ranks), -1)
+
+
+def _fill(cluster: Cluster, shares: csr_array, usable: Ints) -> Floats:
+    """The max-min fair rate of each pair, when all the usable ones send."""
+    links = np.unique(shares.indices)
+    shares, left_gbs = shares[:, links], cluster.links.nominal_gbs[links].astype(float)
+    rates_gbs, rising = np.zeros((2, shares.shape[0]))
+    rising[usable] = 1
+    while rising.any():
+        demand = rising @ shares
+        room = np.divide(left_gbs, demand, out=np.full(len(links), np.inf), where=demand > 0)
+        rates_gbs += rising * room.min()
+        left_gbs = np.maximum(left_gbs - demand * room.min(), 0)
+        rising[shares @ (room <= room.min() * (1 + 1e-9)) > 0] = 0
+    return rates_gbs
+
+
+def _least_cut(rates_gbs: Floats, group: Ints) -> float:
+    """The least rate across a cut that splits no group (Stoer and Wagner)."""
+    merge = group[:, None] == np.unique(group)
+    weights, least = merge.T @ np.minimum(rates_gbs, rates_gbs.T) @ merge, np.inf
+    while len(weights) > 1:
+        np.fill_diagonal(weights, 0)
+        pull, before, last = weights[0].copy(), 0, 0
+        for _ in range(len(weights) - 1):
+            pull[last] = -np.inf
+            before, last = last, int(pull.argmax())
+            pull += weights[last]
+        least = min(least, float(weights[last].sum()))
+        weights[before] += weights[last]
+        weights[:, before] += weights[:, last]
+        weights = np.delete(np.delete(weights, last, 0), last, 1)
+    return least
+
+
+def _direct(far: _Far, kind: Kind, root: int, members: Ints, near_gbs: float) -> tuple[float, float] | None:
+    """The busiest near and far links' time per byte of message, when every piece goes straight to its rank."""
+    cluster, ranks = far.cluster, far.cluster.ranks
+    far_us = far.direct_us_per_byte(kind, root)
+    if len(members) > _LISTED_RANKS:
+        in_reach = np.isin(members[1:], cluster.neighbours(int(members[0]))).all()
+        return ((ranks - 1) / ranks * US_PER_BYTE_AT_1_GBS / near_gbs, far_us) if in_reach else None
+    listed = np.arange(ranks) if ranks <= _LISTED_RANKS else members
+    paths = _between(cluster, listed, listed)
+    linked = (np.diff(paths.shares.indptr) > 0).reshape(len(listed), -1)
+    hops = shortest_path(csr_array(linked), unweighted=True)
+    within = hops[far.domain[listed, None] == far.domain[listed]]
+    # NCCL crosses one GPU of its own domain on the way. xGMI routes through any number.
+    if (within.max() > 2 and cluster.gpu.vendor != "amd") or (len(members) == 1 and hops.max() > 1):
+        return None
+    demand = np.full(linked.shape, 1 / len(listed))
+    if kind.rooted:
+        demand[np.arange(len(listed)) != (root if len(listed) == ranks else 0)] = 0
+    load = _relayed(demand.T if kind is Kind.GATHER else demand, hops).ravel() @ paths.shares
+    used = np.flatnonzero(load)
+    time_us = load[used] * US_PER_BYTE_AT_1_GBS / cluster.links.nominal_gbs[used]
+    network = cluster.links.kind[used] == LinkKind.NETWORK
+    return float(time_us[~network].max(initial=0)), max(float(time_us[network].max(initial=0)), far_us)
+
+
+def _relayed(demand: Floats, hops: Floats) -> Floats:
+    """The bytes between neighbours, when each pair's are spread evenly over the next hops towards its end."""
+    demand, carried = demand.copy(), np.zeros_like(demand)
+    for distance in range(int(hops.max()), 0, -1):
+        onward = (hops == distance)[:, None, :] & (hops == 1)[:, :, None] & (hops == distance - 1)[None]
+        moved = onward * (demand / np.maximum(onward.sum(axis=1), 1))[:, None, :]
+        carried += moved.sum(axis=2)
+        demand += moved.sum(axis=0)
+    return carried

@@ -1,0 +1,111 @@
+"""What flows between pairs of ranks put on the links, with the collisions of hashed routing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from statistics import NormalDist
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from synth.arrays import Floats, Ints
+from synth.costmodel.rates import US_PER_BYTE_AT_1_GBS, message_us
+from synth.errors import InputError, TopologyError
+from synth.topology.model import Cluster, LinkKind, Paths
+
+MAX_QUEUE_PAIRS = 128
+
+
+@dataclass(frozen=True, eq=False)
+class Routes:
+    """Flows over the links that they use. Both matrices are [flow, position in `links`]."""
+
+    paths: Paths
+    links: Ints
+    load: csr_array  # bytes on the link's busiest lane, times its lanes, per byte of the flow
+    messages: csr_array  # the share of the flow's messages that leave through this link as their port
+    queue_pairs: int
+
+    def us_per_byte(self, cluster: Cluster) -> Floats:
+        """Of each of `links`."""
+        return US_PER_BYTE_AT_1_GBS / cluster.rates_gbs[self.links]
+
+    def us_per_message(self, cluster: Cluster) -> Floats:
+        """Of each of `links`."""
+        return message_us(cluster, self.queue_pairs)[cluster.links.kind[self.links]]
+
+    def round_trip_us(self, hop_us: Floats) -> Floats:
+        """How long after sending each flow may reuse the space. A one-way transport skips the wires."""
+        return 2 * (hop_us[self.paths.kind] + np.where(self.paths.one_way, 0, self.paths.latency_us))
+
+    @property
+    def window_bytes(self) -> Floats:
+        """What each flow's transport keeps in flight."""
+        return self.paths.window_bytes * self.queue_pairs
+
+
+def route(
+    cluster: Cluster, src: Ints, dst: Ints, weight: Floats, *, queue_pairs: int = 1, symmetric: bool = False
+) -> Routes:
+    """Route flows that carry bytes in proportion to `weight`.
+
+    If `symmetric`, each flow stands for all its shifts under the cluster's symmetry, and each link for
+    its orbit.
+    """
+    require_queue_pairs(queue_pairs)
+    paths = cluster.paths(src, dst)
+    if not paths.reachable.all():
+        first = int(paths.reachable.argmin())
+        raise TopologyError(
+            f"The plan sends from rank {src[first]} to rank {dst[first]}, but on {cluster.name} these two "
+            "cannot talk without a relay. Make a plan for this cluster, or check its fabric and faults."
+        )
+    shares = paths.shares
+    flow, link = np.repeat(np.arange(len(src)), np.diff(shares.indptr)), shares.indices
+    _, first_entry, column = np.unique(
+        cluster.links.orbit[link] if symmetric else link, return_index=True, return_inverse=True
+    )
+    links = link[first_entry]
+    copies = np.ones(len(links))
+    if symmetric:
+        copies *= cluster.symmetry.order / np.bincount(cluster.links.orbit)[cluster.links.orbit[links]]
+    load = shares.data * copies[column]
+    messages = load * (cluster.links.port[link] & (cluster.links.kind[link] == paths.kind[flow]))
+    if cluster.routing == "ecmp":
+        chance = np.where(
+            cluster.links.kind[link] == LinkKind.NETWORK, shares.data / cluster.links.width[link], 1
+        )
+        lanes = cluster.links.width[links] * (cluster.symmetry.order / copies if symmetric else 1)
+        load = (
+            load * _crowding(column, weight[flow] / queue_pairs, chance, copies * queue_pairs, lanes)[column]
+        )
+    shape = len(src), len(links)
+    matrices = (csr_array((values, (flow, column)), shape) for values in (load, messages))
+    return Routes(paths, links, next(matrices), next(matrices), queue_pairs)
+
+
+def require_queue_pairs(queue_pairs: int) -> None:
+    if not 1 <= queue_pairs <= MAX_QUEUE_PAIRS:
+        raise InputError(f"A connection cannot have {queue_pairs} queue pairs. Give 1 to {MAX_QUEUE_PAIRS}.")
+
+
+def fullest_lane(mean: Floats, lanes: float) -> Floats:
+    """The expected count on the fullest of so many lanes, when flows are hashed with this mean on each.
+
+    It is the normal law's expected maximum, with Cornish and Fisher's correction for a Poisson's skew.
+    """
+    deviations = NormalDist().inv_cdf((max(lanes, 1) - 0.375) / (max(lanes, 1) + 0.25))
+    return mean + deviations * np.sqrt(mean) + max(deviations**2 - 1, 0) / 6
+
+
+def _crowding(column: Ints, weight: Floats, chance: Floats, copies: Floats, lanes: Floats) -> Floats:
+    """Of each link, the load on the fullest lane over the mean. Each entry picks a lane by `chance`."""
+    mean = np.bincount(column, weight * chance)
+    hashed = (np.bincount(column, chance < 1) > 0) & (mean > 0)
+    crowding = np.ones(len(mean))
+    if hashed.any():
+        typical_weight = np.bincount(column, weight**2 * chance)[hashed] / mean[hashed]
+        flows = mean[hashed] * copies[hashed] / typical_weight
+        fullest = np.maximum(fullest_lane(flows, float(lanes[hashed].sum())), 1)
+        crowding[hashed] = np.clip(fullest / flows, 1, np.bincount(column, weight)[hashed] / mean[hashed])
+    return crowding
