@@ -4,10 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Annotated
+
+from msgspec import Meta
 
 from synth.errors import LimitError
 from synth.targets.call import Call, Protocol
 from synth.targets.msccl.limits import LIMITS, Limits
+
+ANOTHER_PLAN = "Try another algorithm, fewer ranks, or a target without this limit, such as torch."
+Positive = Annotated[int, Meta(ge=1)]
 
 
 class Sharing(StrEnum):
@@ -23,10 +29,10 @@ class Parameters:
     """Every combination gives a correct program, or a `LimitError`. They differ only in speed."""
 
     protocol: Protocol = Protocol.SIMPLE
-    slices: int = 1  # each chunk is cut into this many, which run side by side or one behind the other
+    slices: Positive = 1  # each chunk is cut into this many, which run side by side or one behind the other
     blocks: int = 0  # per rank, dealt out in proportion to load; never fewer than the connections need
-    stages: int = 1  # the steps between two ranks form up to this many groups, on separate blocks
-    count: int = 71  # the most chunks in one step
+    stages: Positive = 1  # the steps between two ranks form up to this many groups, on separate blocks
+    count: Positive = 71  # the most chunks in one step
     sharing: Sharing = Sharing.NONE
     buffered: bool = False  # several arriving operands land in scratch and are summed in one pass
     packed: bool = False  # a transfer over the network is copied together, to travel as one message
@@ -61,5 +67,16 @@ class Room:
                 f"and this plan needs {needed:.0f}. {remedy}"
             )
 
+    def require_chunks(self, chunks: int) -> None:
+        """Refuse a chunk count that the runtime cannot address, or would not select at the call's size."""
+        self.require("chunks in a buffer", chunks, self.limits.offset + 1, ANOTHER_PLAN)
+        if self.call.elements % chunks:
+            raise LimitError(
+                f"The runtime takes a plan only if its {chunks} chunks divide the call's "
+                f"{self.call.elements} elements. Ask for a size that they divide, or another algorithm."
+            )
 
-ANOTHER_PLAN = "Try another algorithm, fewer ranks, or a target without this limit, such as torch."
+    def require_elements(self, needed: int, ranks: int) -> None:
+        """The loader holds one element for the plan, one for each rank, and then this rank's own."""
+        what = f"XML elements per GPU (the plan, {ranks} GPUs, thread blocks and steps)"
+        self.require(what, 1 + ranks + needed, self.limits.elements, ANOTHER_PLAN)

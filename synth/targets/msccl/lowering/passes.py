@@ -6,13 +6,11 @@ import numpy as np
 
 from synth.arrays import Ints
 from synth.collective import Collective
-from synth.errors import LimitError
 from synth.schedule import Schedule
 from synth.targets.msccl.limits import LIMITS, size_ratio
 from synth.targets.msccl.lowering import lanes, layout, steps, tasks, values, versions
 from synth.targets.msccl.lowering.parameters import ANOTHER_PLAN, Parameters, Room
 from synth.targets.msccl.program import NONE, Blocks, Program, Steps
-from synth.units import ELEMENT_BYTES
 
 
 class Lowerer:
@@ -28,7 +26,9 @@ class Lowerer:
         """The program, or a `LimitError`."""
         call, collective = room.call, self.schedule.collective
         chunks = collective.buffer_chunks * parameters.slices
-        check_chunks(collective, parameters, room)
+        room.require_chunks(chunks)
+        iterations = -(-call.max_bytes // (chunks * room.limits.payload_bytes[parameters.protocol]))
+        room.require("iterations", iterations, room.limits.iterations, "Lower --max-size, or use Simple.")
         work = self._cut(parameters, room)
         scratch = work.scratch_chunks(collective.ranks)
         blocks, program_steps = _arrange(work, collective, parameters, room, scratch)
@@ -81,19 +81,6 @@ class Lowerer:
         return tasks.find_runs(layout.lay_out(placed, self.far), traced.final, seam)
 
 
-def check_chunks(collective: Collective, parameters: Parameters, room: Room) -> None:
-    """Refuse a chunk count that the runtime cannot address, would not select, or cannot iterate over."""
-    call, limits, chunks = room.call, room.limits, collective.buffer_chunks * parameters.slices
-    room.require("chunks in a buffer", chunks, limits.offset + 1, ANOTHER_PLAN)
-    if call.size_bytes % (chunks * ELEMENT_BYTES[call.dtype]):
-        raise LimitError(
-            f"The runtime takes a plan only if its {chunks} chunks divide the call's {call.elements} elements. "
-            "Ask for a size that they divide, or for another algorithm."
-        )
-    iterations = -(-call.max_bytes // (chunks * limits.payload_bytes[parameters.protocol]))
-    room.require("iterations", iterations, limits.iterations, "Lower the largest size, or use Simple.")
-
-
 def _arrange(
     work: tasks.Tasks, collective: Collective, parameters: Parameters, room: Room, scratch: Ints
 ) -> tuple[Blocks, Steps]:
@@ -134,7 +121,7 @@ def _check_size(
 ) -> None:
     call, limits = room.call, room.limits
     elements = np.bincount(blocks.rank, np.bincount(program_steps.block, minlength=len(blocks)) + 1).max()
-    room.require("thread blocks and steps per GPU", elements, limits.elements - 1 - ranks, ANOTHER_PLAN)
+    room.require_elements(elements, ranks)
     room.require("chunks in a buffer", scratch, limits.offset + 1, ANOTHER_PLAN)
     if call.max_scratch_bytes is not None:
         needed = -(-scratch * call.max_bytes // chunks)

@@ -1,0 +1,196 @@
+"""The backend of the MSCCL runtimes: chooses lowering parameters, and prices the programs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
+
+import msgspec
+import numpy as np
+
+from synth.arrays import Bools, Ints, group_rows
+from synth.costmodel.msccl import analyse
+from synth.costmodel.rates import ll128_is_safe
+from synth.errors import InputError, LimitError
+from synth.kinds import Kind
+from synth.planner.backend import Lowering, Realization
+from synth.planner.msccl_guesses import Guess, guesses
+from synth.planner.msccl_outline import Outline, outline
+from synth.schedule import Schedule
+from synth.targets.call import Call, Protocol
+from synth.targets.msccl.limits import LIMITS
+from synth.targets.msccl.lowering import Lowerer, Parameters, Room, Sharing
+from synth.targets.msccl.lowering.parameters import ANOTHER_PLAN
+from synth.targets.msccl.program import Buffer
+from synth.targets.msccl.verifier import verify_program
+from synth.targets.msccl.writer import write_program
+from synth.topology.model import Cluster, LinkKind
+
+_GUESSES = 48  # for each protocol
+_MISFITS = 4  # guesses that may turn out not to fit, before the frugal lowerings are tried
+_DOUBT = 1.04  # a guess counts as this much slower for each like it that has been tried
+_HOPELESS = 1.6  # no guess this much slower than the best is tried
+
+
+def max_peers(cluster: Cluster, call: Call) -> int | None:
+    room = Room(call, cluster.gpu.multiprocessors)
+    room.require("ranks", cluster.ranks, room.limits.ranks, "Use --target schedule or --target torch.")
+    return min(room.blocks, room.channels * room.limits.peers_per_channel)
+
+
+def fits(chunks: int, call: Call) -> bool:
+    return chunks <= LIMITS[call.target].offset + 1 and call.elements % chunks == 0
+
+
+def realizations(cluster: Cluster, schedule: Schedule, call: Call, tries: int) -> Iterator[Realization]:
+    subject, room = _subject(cluster, schedule), Room(call, cluster.gpu.multiprocessors)
+    protocols = subject.protocols(room)
+    subject.check(room)
+    waiting = []
+    if len(schedule.moves):
+        waiting = guesses(cluster, schedule.collective, subject.outline, room, protocols, _GUESSES)
+    waiting = [guess for guess in waiting if guess.time_us <= _HOPELESS * waiting[0].time_us]
+    made: list[Parameters] = []
+    misfits = 0
+    while waiting and len(made) < tries and misfits < _MISFITS:
+        guess = min(waiting, key=partial(_doubted_us, made))
+        waiting.remove(guess)
+        try:
+            realization = subject.realize(guess.parameters, room)
+        except LimitError:
+            misfits += 1
+            waiting = [other for other in waiting if not _as_demanding(other, guess)]
+            continue
+        made.append(guess.parameters)
+        yield realization
+    if not made:
+        yield _frugal(subject, room, protocols)
+
+
+def realize(cluster: Cluster, schedule: Schedule, call: Call, lowering: Lowering) -> Realization:
+    try:
+        parameters = msgspec.convert(dict(lowering), Parameters)
+    except msgspec.ValidationError as error:
+        raise InputError(f"The stored lowering is damaged: {error}. Make the plan again.") from None
+    subject = _subject(cluster, schedule)
+    room = Room(replace(call, protocol=parameters.protocol), cluster.gpu.multiprocessors)
+    subject.protocols(room)
+    subject.check(room)
+    return subject.realize(parameters, room)
+
+
+def _family(parameters: Parameters) -> tuple[object, ...]:
+    return parameters.protocol, parameters.stages, parameters.sharing, parameters.buffered, parameters.packed
+
+
+def _doubted_us(made: list[Parameters], guess: Guess) -> float:
+    """The formula errs alike within a family, so other families get their turn."""
+    return guess.time_us * _DOUBT ** sum(_family(other) == _family(guess.parameters) for other in made)
+
+
+def _as_demanding(guess: Guess, misfit: Guess) -> bool:
+    return _family(guess.parameters)[1:] == _family(misfit.parameters)[1:] and guess.steps >= misfit.steps
+
+
+def _frugal(subject: _Subject, room: Room, protocols: list[Protocol]) -> Realization:
+    """The lowerings with the fewest blocks, steps and scratch. If none fits, the first one's reason stands."""
+    refusals = []
+    quickest = protocols[-1]
+    for protocol, sharing, count in (
+        (quickest, Sharing.NONE, room.limits.count),
+        (quickest, Sharing.ALL, room.limits.count),
+        (quickest, Sharing.ALL, 1),
+        (protocols[0], Sharing.ALL, 4),
+    ):
+        blocks = room.blocks if subject.schedule.collective.ranks == 1 else 0
+        try:
+            return subject.realize(Parameters(protocol, 1, blocks, 1, count, sharing, helpers=False), room)
+        except LimitError as refusal:
+            refusals.append(refusal)
+    raise refusals[1]
+
+
+@dataclass(frozen=True, eq=False)
+class _Subject:
+    """A schedule on a cluster, with what does not depend on the call."""
+
+    cluster: Cluster
+    schedule: Schedule
+
+    @cached_property
+    def lowerer(self) -> Lowerer:
+        return Lowerer(self.schedule, partial(_far, self.cluster))
+
+    @cached_property
+    def outline(self) -> Outline:
+        return outline(self.cluster, self.schedule)
+
+    @cached_property
+    def busiest(self) -> tuple[int, int]:
+        """The most peers that a rank sends to, and the most transfers."""
+        moves = self.schedule.by_sender
+        firsts = group_rows(moves.src, moves.dst)[0], moves.transfers()[0]
+        peers, transfers = (int(np.bincount(moves.src[first]).max(initial=0)) for first in firsts)
+        return peers, transfers
+
+    def protocols(self, room: Room) -> list[Protocol]:
+        """Those that are safe here, from the lowest latency to the highest rate."""
+        cluster, kind, wanted = self.cluster, self.schedule.collective.kind, room.call.protocol
+        unsafe = {}
+        if not ll128_is_safe(cluster):
+            unsafe[Protocol.LL128] = f"it can corrupt data on {cluster.name}"
+        elif room.limits.legacy and cluster.gpu.generation not in ("volta", "ampere"):
+            unsafe[Protocol.LL128] = "msccl-legacy enables it on Volta and Ampere only"
+        if kind in (Kind.BROADCAST, Kind.REDUCE) and cluster.nodes > 1:
+            unsafe[Protocol.SIMPLE] = f"the runtime hangs on {kind} between nodes"
+        safe = [protocol for protocol in Protocol if protocol not in unsafe]
+        if wanted in unsafe:
+            raise LimitError(f"{wanted} cannot be used: {unsafe[wanted]}. Use {' or '.join(safe)}.")
+        return [wanted] if wanted else safe
+
+    def check(self, room: Room) -> None:
+        """Refuse what cannot fit, as far as the compact form shows it."""
+        collective, limits = self.schedule.collective, room.limits
+        if collective.kind not in limits.collectives:
+            raise LimitError(
+                f"{limits.target} has no {collective.kind}. Use --target torch or --target schedule."
+            )
+        if limits.legacy and collective.kind is Kind.ALLTOALL and room.call.in_place:
+            raise LimitError("msccl-legacy refuses all-to-all in place. Use --out-of-place.")
+        max_peers(self.cluster, room.call)
+        room.require_chunks(collective.buffer_chunks)
+        peers, transfers = self.busiest
+        room.require("thread blocks per GPU", peers, room.blocks, ANOTHER_PLAN)
+        room.require_elements(peers + transfers, collective.ranks)
+
+    def realize(self, parameters: Parameters, room: Room) -> Realization:
+        program = self.lowerer.lower(parameters, room)
+        return Realization(
+            schedule=self.schedule,
+            lowering=msgspec.to_builtins(parameters),
+            curve=analyse(self.cluster, program),
+            protocol=program.protocol,
+            channels=program.channels,
+            blocks=int(np.diff(program.first_block).max()),
+            multiple_of_elements=program.buffer_length,
+            scratch_share=int(program.buffer_chunks[:, Buffer.SCRATCH].max()) / program.buffer_length,
+            program=program,
+            verify=partial(verify_program, program, multiprocessors=room.multiprocessors, same_bits=True),
+            write=partial(write_program, program),
+        )
+
+
+_remembered_subject = lru_cache(maxsize=16)(_Subject)
+
+
+def _subject(cluster: Cluster, schedule: Schedule) -> _Subject:
+    """Sweeps over sizes lower the same schedules again and again. Large ones are not worth their memory."""
+    small = len(schedule.moves) * schedule.symmetry.order <= 1 << 16
+    return (_remembered_subject if small else _Subject)(cluster, schedule)
+
+
+def _far(cluster: Cluster, src: Ints, dst: Ints) -> Bools:
+    first, pair = group_rows(src, dst)
+    far: Bools = cluster.paths(src[first], dst[first]).kind == LinkKind.NETWORK
+    return far[pair]
