@@ -63,7 +63,10 @@ def outline(cluster: Cluster, schedule: Schedule) -> Outline:
         kind[top],
         _most(row, src),
         mean(chunks),
-        *(mean(np.bincount(transfer, _breaks(schedule.collective, moves, transfer, cut))) for cut in (0, 1)),
+        *(
+            mean(np.bincount(transfer, _breaks(schedule.collective, moves, transfer, cut)))
+            for cut in (False, True)
+        ),
         _operands(schedule, moves.step[first[top]]) * (np.bincount(row, moves.reduces[first]) > 0),
         mean(np.bincount(transfer, _forwards(schedule.collective, moves)) / chunks),
         mean(np.bincount(pair)[pair]),
@@ -102,7 +105,7 @@ def _forwards(collective: Collective, moves: Moves) -> Floats:
     return np.where(origin == EVERY, moves.step > moves.step[0], origin != moves.src) * 1.0
 
 
-def _breaks(collective: Collective, moves: Moves, transfer: Ints, sliced: int) -> Floats:
+def _breaks(collective: Collective, moves: Moves, transfer: Ints, sliced: bool) -> Floats:
     """Whether each move starts a run. A relay keeps chunks in scratch, where they can lie as needed."""
     origin, destination = collective.origin(moves.chunk), collective.destination(moves.chunk)
     everywhere = (origin == EVERY) | (destination == EVERY)

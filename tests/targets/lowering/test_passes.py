@@ -137,7 +137,7 @@ def test_lanes_follow_the_load():
     rows += [(1, 1, 2, chunk, False) for chunk in range(8, 32)] + [
         (1, 2, 1, chunk, False) for chunk in range(8)
     ]
-    program = sound(schedule_of(Kind.BROADCAST, 3, 32, rows), Parameters(slices=12, blocks=8))
+    program = sound(schedule_of(Kind.BROADCAST, 3, 32, rows), Parameters(slices=12, blocks=14))
     assert Counter(program.blocks.send[program.blocks.rank == 0].tolist()) == {1: 6, 2: 2}
 
 
