@@ -1,0 +1,180 @@
+"""The price of a schedule as `synth.torch` runs it: one stage after another, each with its own launch.
+
+A stage takes the launch, the host's time on the rank with most to post, the slowest hop, the busiest
+link, and the copies and sums of the rank with most of those. Nothing overlaps the next stage.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.sparse import csr_array, hstack
+
+from synth.arrays import Floats, Ints
+from synth.costmodel.curve import Curve, Term, assumed_among
+from synth.costmodel.links import route_transfers
+from synth.costmodel.rates import link_constants, protocol_rates
+from synth.costmodel.traffic import route
+from synth.kinds import Kind
+from synth.schedule import Schedule
+from synth.targets.call import Protocol
+from synth.targets.stages import Pace, step_numbers
+from synth.topology.model import Cluster
+
+_SLICES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+_CONSTANTS = ("torch.stage_us", "torch.message_us", "torch.piece_us", "torch.sum_us", "memory.efficiency")
+
+
+@dataclass(frozen=True)
+class Line:
+    """At one pace, time is a straight line in the message's size."""
+
+    pace: Pace
+    fixed_us: float
+    us_per_byte: float
+    bottleneck: str
+
+    def time_us(self, size_bytes: float) -> float:
+        return self.fixed_us + self.us_per_byte * size_bytes
+
+
+@dataclass(frozen=True)
+class Prices:
+    """A schedule at each pace that it can run at."""
+
+    lines: tuple[Line, ...]
+    assumed: tuple[str, ...] = ()
+
+    def best(self, size_bytes: float) -> Line:
+        return min(self.lines, key=lambda line: (line.time_us(size_bytes), line.us_per_byte))
+
+    def curve(self) -> Curve:
+        """At each size, the best line."""
+        line, min_bytes, terms = self.best(0), 0.0, []
+        while True:
+            flatter = [other for other in self.lines if other.us_per_byte < line.us_per_byte]
+            crossings = [
+                (other.fixed_us - line.fixed_us) / (line.us_per_byte - other.us_per_byte) for other in flatter
+            ]
+            max_bytes = max(min_bytes, min(crossings, default=math.inf))
+            term = Term.line(line.bottleneck, line.fixed_us, line.us_per_byte)
+            terms.append(replace(term, min_bytes=min_bytes, max_bytes=max_bytes))
+            if not flatter:
+                return Curve(0.0, tuple(terms), self.assumed)
+            line, min_bytes = flatter[int(np.argmin(crossings))], max_bytes
+
+
+@dataclass(frozen=True, eq=False)
+class _Steps:
+    """What each step puts on each resource: [step, link], or [step, orbit of ranks]."""
+
+    link_us_per_byte: csr_array
+    hop_us: Floats  # [step]
+    port_us: dict[bool, csr_array]  # by whether transfers are packed, as are the next two
+    host_us: dict[bool, csr_array]
+    memory_us_per_byte: dict[bool, csr_array]
+    busiest: str
+    kinds: list[int]
+
+
+def analyse_stages(cluster: Cluster, schedule: Schedule) -> Curve:
+    """For an uneven all-to-all, the size is the most that one rank sends."""
+    return price_stages(cluster, schedule).curve()
+
+
+def price_stages(cluster: Cluster, schedule: Schedule, slices: int | None = None) -> Prices:
+    """At every pace, or those with so many slices.
+
+    An uneven all-to-all is not sliced: its steps are there to keep senders apart, and must not overlap.
+    """
+    if not len(schedule.moves):
+        return Prices((Line(Pace(), 0.0, 0.0, "nothing to send"),))
+    steps = _steps(cluster, schedule)
+    whole = len(steps.hop_us) == 1 or schedule.collective.pieces is not None
+    counts = (slices,) if slices else (1,) if whole else _SLICES
+    lines = (line for count in counts for line in _lines(steps, count, cluster.constant("torch.stage_us")))
+    return Prices(tuple(lines), assumed_among(cluster, [*_CONSTANTS, *link_constants(steps.kinds)]))
+
+
+def gloo_time_us(cluster: Cluster, kind: Kind, size_bytes: int) -> float:
+    """gloo's own collective at its best: a direct exchange, or a ring in rank order. Infinite without the links.
+
+    Its reduce-scatter is a whole allreduce.
+    """
+    ranks, senders = cluster.ranks, cluster.symmetry.representatives
+    if kind is Kind.ALLTOALL:
+        steps, src, dst = 1, np.repeat(senders, ranks), np.tile(np.arange(ranks), len(senders))
+        src, dst = src[src != dst], dst[src != dst]
+    else:
+        steps, src = (ranks - 1) * (2 if kind.reduces else 1), np.arange(ranks)
+        dst = (src + 1) % ranks
+    if not cluster.paths(src, dst).reachable.all():
+        return math.inf
+    share = np.full(len(src), 1 / ranks)
+    routes = route(cluster, src, dst, share, symmetric=kind is Kind.ALLTOALL)
+    hop_us = protocol_rates(cluster, Protocol.SIMPLE).hop_us[routes.paths.kind] + routes.paths.latency_us
+    us_per_byte = share @ routes.load * routes.us_per_byte(cluster)
+    return float(steps * (hop_us.max() + us_per_byte.max() * size_bytes))
+
+
+def _lines(steps: _Steps, slices: int, stage_us: float) -> Iterator[Line]:
+    step = np.tile(np.arange(len(steps.hop_us)), slices)
+    stage = step + np.repeat(np.arange(slices), len(steps.hop_us))
+    active = csr_array((np.ones(len(step)), (stage, step)))
+    launches_us = active.shape[0] * stage_us + _sum_of_most(active * steps.hop_us)
+    links_us_per_byte = _sum_of_most(active @ steps.link_us_per_byte) / slices
+    for packed in (False, True):
+        posting_us = _sum_of_most(active @ steps.host_us[packed]) + _sum_of_most(
+            active @ steps.port_us[packed]
+        )
+        memory_us_per_byte = _sum_of_most(active @ steps.memory_us_per_byte[packed]) / slices
+        name = steps.busiest if links_us_per_byte >= memory_us_per_byte else "copies and sums"
+        yield Line(
+            Pace(slices, packed), launches_us + posting_us, links_us_per_byte + memory_us_per_byte, name
+        )
+
+
+def _sum_of_most(by_stage: csr_array) -> float:
+    """The sum of each row's largest entry. None is negative."""
+    rows = csr_array(by_stage)
+    starts = rows.indptr[:-1][np.diff(rows.indptr) > 0]
+    return float(np.maximum.reduceat(rows.data, starts).sum()) if len(starts) else 0.0
+
+
+def _steps(cluster: Cluster, schedule: Schedule) -> _Steps:
+    transfers, moves = route_transfers(cluster, schedule), schedule.by_chunk
+    routes, rates = transfers.routes, protocol_rates(cluster, Protocol.SIMPLE)
+    _, member, parts = np.unique(transfers.of_move, return_index=True, return_counts=True)
+    moves = moves[member]  # one of each transfer
+    step, copies = step_numbers(schedule, moves), len(transfers.flows)
+
+    def on_flows(amount: Floats | Ints) -> csr_array:
+        return csr_array((np.tile(amount * 1.0, copies), (np.tile(step, copies), transfers.flows.ravel())))
+
+    def on_ranks(sender: Floats, receiver: Floats) -> csr_array:
+        orbit = schedule.symmetry.orbit(np.concatenate([moves.src, moves.dst]))
+        return csr_array((np.concatenate([sender, receiver]), (np.tile(step, 2), orbit)))
+
+    flow_hop_us = rates.hop_us[routes.paths.kind] + routes.paths.latency_us
+    hop_us = np.zeros(step.max() + 1)
+    np.maximum.at(hop_us, step, flow_hop_us[transfers.flows].max(axis=0))
+    shares = on_flows(transfers.share)
+    links = csr_array(shares @ routes.load * routes.us_per_byte(cluster))
+    windows = csr_array(shares * (routes.round_trip_us(rates.hop_us) / routes.window_bytes))
+    port_us, host_us, memory = {}, {}, {}
+    for packed in (False, True):
+        messages = np.ones_like(parts) if packed else parts
+        port_us[packed] = csr_array(on_flows(messages) @ routes.messages * routes.us_per_message(cluster))
+        end_us = messages * cluster.constant("torch.message_us") + packed * parts * cluster.constant(
+            "torch.piece_us"
+        )
+        host_us[packed] = on_ranks(end_us, end_us + moves.reduces * parts * cluster.constant("torch.sum_us"))
+        pass_us = transfers.share * rates.memory_us_per_byte  # a copy is two passes over memory, a sum three
+        memory[packed] = on_ranks(2 * packed * pass_us, np.where(moves.reduces, 3, 2 * packed) * pass_us)
+    busiest = f"link {cluster.link_name(int(routes.links[links.sum(axis=0).argmax()]))}"
+    windows.eliminate_zeros()
+    kinds = np.unique(routes.paths.kind).tolist()
+    return _Steps(csr_array(hstack([links, windows])), hop_us, port_us, host_us, memory, busiest, kinds)
