@@ -42,6 +42,11 @@ class Stages:
         local: Bools = self.sender == self.receiver
         return local
 
+    @property
+    def strands(self) -> Ints:
+        """The jobs that are dealt out per slice. Over many steps a slice keeps its lane, as relays expect."""
+        return np.where(self.jobs >= 2 * self.abreast, self.abreast, self.jobs)
+
 
 def find_stages(tasks: Tasks, most: int, ranks: int) -> Stages:
     """Group the steps of each pair of ranks into at `most` so many stages."""
@@ -154,9 +159,9 @@ def _channel_groups(stages: Stages, room: Room, ranks: int) -> tuple[Ints, int]:
 
 def _widths(stages: Stages, mates: Mates, least: Ints, slices: int, blocks: int, channels: int) -> Ints:
     """The lanes of each stage that make the busiest lane as light as these blocks and channels allow."""
-    items, most = stages.jobs * slices, np.where(least > 0, stages.abreast * slices, 0)
+    items, most = stages.strands * slices, np.where(least > 0, stages.abreast * slices, 0)
     ranks = int(stages.receiver.max()) + 1
-    per_item, remote = stages.load / stages.jobs, ~stages.local
+    per_item, remote = stages.load / stages.strands, ~stages.local
     connections = np.bincount(stages.pair, stages.load)[stages.pair]
     spare = channels - np.bincount(stages.pair, least)[stages.pair]
     most = np.where(remote, np.minimum(most, least + spare * stages.load // connections), most)

@@ -58,29 +58,33 @@ def order_ends(tasks: Tasks, stages: Stages, lanes: Lanes, parameters: Parameter
 
 
 def _deal(tasks: Tasks, stages: Stages, lanes: Lanes, slices: Ints) -> tuple[Ints, Ints]:
-    """The receiving and the sending block of each slice of each task. A slice keeps to a lane if it can."""
+    """The receiving and the sending block of each slice of each task."""
+    by_round = (stages.strands < stages.jobs) & (lanes.width <= stages.strands * len(slices))
+    item = np.where(by_round[stages.of_task], stages.round, stages.turn) * len(slices) + slices
+    first = (np.cumsum(lanes.width) - lanes.width).astype(np.int32)[stages.of_task]
     width = lanes.width.astype(np.int32)[stages.of_task]
-    item = stages.turn * len(slices) + slices
-    lane = (np.cumsum(lanes.width) - lanes.width).astype(np.int32)[stages.of_task] + item % np.maximum(
-        width, 1
-    )
-    receiving, sending = (
-        np.append(end, NONE).astype(np.int32)[lane] for end in (lanes.receiving, lanes.sending)
-    )
+    lane = np.where(width > 0, first, 0) + item % np.maximum(width, 1)
+    receiving, sending = lanes.receiving.astype(np.int32)[lane], lanes.sending.astype(np.int32)[lane]
     guest = np.flatnonzero(width == 0)
     if len(guest):
-        # Work without a lane goes to a block that delivered one of its operands, or else to any.
-        first = np.searchsorted(lanes.blocks.rank, tasks.receiver[guest])
-        choices = np.searchsorted(lanes.blocks.rank, tasks.receiver[guest], "right") - first
-        receiving[:, guest] = first + item[:, guest] % choices
-        delivered = tasks.local[tasks.waiter] & ~tasks.local[tasks.awaited]
-        waiter, awaited = tasks.waiter[delivered], tasks.awaited[delivered]
-        leader = np.flatnonzero(tasks.leads)[np.cumsum(tasks.leads) - 1][guest]
-        first = np.searchsorted(waiter, leader)
-        choices = np.searchsorted(waiter, leader, "right") - first
-        guest, first, choices = guest[choices > 0], first[choices > 0], choices[choices > 0]
-        receiving[:, guest] = receiving[slices, awaited[first + item[:, guest] % choices]]
+        receiving[:, guest] = _hosts(tasks, guest, item[:, guest], receiving, lanes.blocks)
     return receiving, sending
+
+
+def _hosts(tasks: Tasks, guest: Ints, item: Ints, receiving: Ints, blocks: Blocks) -> Ints:
+    """Work without a lane goes to a block that delivers one of its operands, or else to any of its rank."""
+
+    def pick(candidates: Ints, wanted: Ints) -> tuple[Ints, Bools]:
+        first = np.searchsorted(candidates, wanted)
+        choices = np.searchsorted(candidates, wanted, "right") - first
+        return first + item % np.maximum(choices, 1), choices > 0
+
+    host, _ = pick(blocks.rank, tasks.receiver[guest])
+    delivered = tasks.local[tasks.waiter] & ~tasks.local[tasks.awaited]
+    leader = np.flatnonzero(tasks.leads)[np.cumsum(tasks.leads) - 1]
+    pair, found = pick(tasks.waiter[delivered], leader[guest])
+    host[:, found] = np.take_along_axis(receiving, tasks.awaited[delivered][pair[:, found]], axis=1)
+    return host
 
 
 def fuse(ends: Ends, tasks: Tasks, stages: Stages, mates: Mates) -> Ends:
