@@ -1,0 +1,177 @@
+"""`synth.plan`: check the request, search, and put the result beside its bound and its baseline."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import TYPE_CHECKING
+
+from synth import dsl
+from synth.costmodel.stock import stock_curve
+from synth.errors import InfeasibleError, InputError, unknown_name
+from synth.files import StrPath
+from synth.kinds import Kind
+from synth.planner.backend import backend_for
+from synth.planner.result import Plan, plan_of
+from synth.planner.search import Progress, Search
+from synth.schedule import Schedule
+from synth.solve.baselines import BASELINES
+from synth.solve.sketch import Sketch, read_sketch
+from synth.targets.call import TARGETS, Call, Protocol
+from synth.topology import loading
+from synth.topology.model import Cluster
+from synth.units import ELEMENT_BYTES, parse_dtype, parse_size
+
+if TYPE_CHECKING:
+    from synth.dsl.loading import Source
+
+_ROOTLESS_TARGETS = ("msccl", "rccl", "msccl-legacy")
+
+
+def plan(
+    cluster: Cluster | StrPath,
+    collective: str,
+    size: int | str | None = None,
+    *,
+    target: str | None = None,
+    dtype: object = "float16",
+    in_place: bool | None = None,
+    root: int | None = None,
+    algorithm: Source | None = None,
+    protocol: str | None = None,
+    sketch: StrPath | None = None,
+    min_size: int | str | None = None,
+    max_size: int | str | None = None,
+    max_scratch: int | str | None = None,
+    ideal: bool = False,
+    effort: str = "normal",
+    time_limit: float | None = None,
+    progress: Progress = lambda _what, _share: None,
+) -> Plan:
+    """The best verified plan for one size, even where the stock library would win.
+
+    The arguments are the options of `synth plan`; `time_limit` is in seconds. The same arguments always
+    give the same plan, unless the time limit or Ctrl-C ends the search: then it is the best so far.
+    """
+    machine = loading.cluster(cluster).ideal() if ideal else loading.cluster(cluster)
+    kind = Kind.parse(collective)
+    root = _checked_root(machine, kind, root)
+    limits = read_sketch(sketch) if sketch is not None else None
+    if limits:
+        limits.check(machine, kind, root)
+    element = parse_dtype(dtype)
+    call = Call(
+        checked_target(machine, target),
+        *_sizes(machine, kind, element, size, min_size, max_size),
+        dtype=element,
+        in_place=kind is not Kind.ALLTOALL if in_place is None else in_place,
+        protocol=None if protocol is None else Protocol.parse(protocol),
+        max_scratch_bytes=None if max_scratch is None else parse_size(max_scratch, allow_zero=True),
+        max_blocks=limits.max_blocks if limits else None,
+        max_channels=limits.max_channels if limits else None,
+    )
+    if time_limit is not None and not 0 < time_limit < math.inf:
+        raise InputError(f"The time limit {time_limit} is not positive. Give seconds, such as 10.")
+    search = Search(
+        machine, kind, root=root, effort=effort, sketch=limits, time_limit_s=time_limit, progress=progress
+    )
+    with search.stop.on_interrupt():
+        return _searched(search, call, algorithm)
+
+
+def checked_target(cluster: Cluster, target: str | None) -> str:
+    """The target's own spelling, or the default for the cluster's GPUs."""
+    if target is None:
+        return "rccl" if cluster.gpu.vendor == "amd" else "msccl"
+    if str(target).lower() not in TARGETS:
+        raise unknown_name("target", str(target), TARGETS)
+    if target.lower() == "nccl":
+        raise InputError("Stock NCCL loads no plans. Use `synth tune --target nccl` for its tuner file.")
+    return target.lower()
+
+
+def _searched(search: Search, call: Call, algorithm: Source | None) -> Plan:
+    cluster, solver = search.cluster, search.solver
+    schedules = search.schedules(call) if algorithm is None else [_given(search, call, algorithm)]
+    outcome = search.run(call, schedules)
+    warnings = [*(solver.sketch.warnings if solver.sketch else ()), *outcome.warnings]
+    if solver.kind.rooted and call.target in _ROOTLESS_TARGETS:
+        warnings.append(
+            f"The runtime ignores the root: it runs this plan, whose root is rank {solver.root}, for every "
+            f"{solver.kind} of a matching size. Load it only in a job that uses no other root."
+        )
+    baseline = stock_curve(cluster, solver.kind)
+    return plan_of(
+        cluster,
+        call,
+        outcome.winner,
+        bound_us=solver.bound_us_per_byte * call.size_bytes,
+        baseline_us=baseline and float(baseline.time_us(call.size_bytes)),
+        warnings=warnings,
+        candidates=outcome.candidates,
+        stopped=search.stopped,
+    )
+
+
+def _given(search: Search, call: Call, algorithm: Source) -> Schedule:
+    """A baseline by its name, or an algorithm in the DSL."""
+    cluster, solver, backend = search.cluster, search.solver, backend_for(call.target)
+    backend.max_peers(cluster, call)
+    if isinstance(algorithm, str) and not algorithm.endswith(".py"):
+        name = algorithm.lower().replace("-", "").replace("_", "").removeprefix("recursive")
+        if name not in BASELINES:
+            raise unknown_name("algorithm", algorithm, [*BASELINES, "FILE.py"])
+        schedule = BASELINES[name](cluster, solver.kind, solver.root, partial(backend.fits, call=call))
+    else:
+        schedule = dsl.load(algorithm, cluster, solver.kind, solver.root)
+    if not backend.fits(chunks := schedule.collective.buffer_chunks, call):
+        raise InfeasibleError(
+            f"The algorithm's {chunks} chunks do not divide the message's {call.elements} elements, so the "
+            "runtime would not select it. Choose another size or chunk count."
+        )
+    _require_within(solver.sketch, cluster, schedule)
+    return schedule
+
+
+def _require_within(sketch: Sketch | None, cluster: Cluster, schedule: Schedule) -> None:
+    if sketch is None:
+        return
+    moves, collective = schedule.expanded.moves, schedule.collective
+    if not (allowed := sketch.allows(cluster, moves.src, moves.dst)).all():
+        src, dst = moves.src[allowed.argmin()], moves.dst[allowed.argmin()]
+        raise InfeasibleError(
+            f"The algorithm sends from rank {src} to {dst}, which the sketch forbids. Drop one."
+        )
+    if sketch.split(collective.kind, cluster.ranks) not in (None, collective.split):
+        raise InfeasibleError("The algorithm does not have the sketch's chunk count. Drop one of the two.")
+
+
+def _checked_root(cluster: Cluster, kind: Kind, root: int | None) -> int:
+    if root is not None and not kind.rooted:
+        raise InputError(f"{kind} has no root. Leave the root out.")
+    if root is not None and root not in range(cluster.ranks):
+        raise InputError(f"The root {root!r} is no rank. Choose one from 0 to {cluster.ranks - 1}.")
+    return int(root or 0)
+
+
+def _sizes(
+    cluster: Cluster,
+    kind: Kind,
+    dtype: str,
+    size: int | str | None,
+    low: int | str | None,
+    high: int | str | None,
+) -> tuple[int, int, int]:
+    """The call's size, and the ends of the range that the plan declares."""
+    if size is None:
+        raise InputError(f"A plan for {kind} needs a message size. Give one, such as --size 16MB.")
+    asked_bytes = parse_size(size)
+    size_bytes = kind.call_size(asked_bytes, cluster.ranks, ELEMENT_BYTES[dtype])
+    min_bytes = size_bytes if low is None else parse_size(low, allow_zero=True)
+    max_bytes = 2 * size_bytes - 1 if high is None else parse_size(high)
+    if min_bytes > asked_bytes or max_bytes < size_bytes:
+        raise InputError(
+            f"The size of {size_bytes} bytes is outside the range from {min_bytes} to {max_bytes}, so the "
+            "plan would not be selected at it. Widen the range."
+        )
+    return size_bytes, min(min_bytes, size_bytes), max_bytes

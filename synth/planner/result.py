@@ -1,0 +1,123 @@
+"""What `synth.plan` returns."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from typing import TYPE_CHECKING, Any
+
+from synth.costmodel.links import busiest_link
+from synth.files import StrPath, replacing
+from synth.planner.backend import Realization
+from synth.planner.stages import Stage, stages_of
+from synth.targets.call import Call
+from synth.topology.model import Cluster
+
+if TYPE_CHECKING:
+    from synth.planner.search import Candidate
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """A verified plan. Every time is predicted, for a message of `size_bytes`."""
+
+    collective: str
+    target: str
+    ranks: int
+    in_place: bool
+    algorithm: str
+    protocol: str | None
+    steps: int
+    """The longest chain of hops."""
+    channels: int
+    thread_blocks: int
+    time_us: float
+    bound_us: float
+    """No point-to-point plan can be quicker."""
+    baseline_us: float | None
+    """The stock library's time, or None where it cannot run."""
+    busiest_link_us: float
+    """How long the busiest link needs for this plan's bytes."""
+    bottleneck: str
+    size_bytes: int
+    min_bytes: int
+    max_bytes: int
+    multiple_of_elements: int
+    """An XML runtime silently runs its own algorithm unless this divides the message's elements."""
+    scratch_bytes: int
+    stopped: bool
+    """The time limit or Ctrl-C ended the search, so another run may give another plan."""
+    stages: tuple[Stage, ...]
+    assumed: tuple[str, ...]
+    """The constants behind the prediction that no measurement or data sheet supports."""
+    warnings: tuple[str, ...]
+    details: Mapping[str, Any]
+    """What only some collectives have, such as the hottest port of an uneven all-to-all."""
+    candidates: tuple[Candidate, ...] = field(repr=False)
+    _cluster: Cluster = field(repr=False)
+    _realization: Realization = field(repr=False)
+
+    @property
+    def gap(self) -> float | None:
+        """How far the predicted time is above the bound, as a share of the bound."""
+        return self.time_us / self.bound_us - 1 if self.bound_us else None
+
+    def write(self, path: StrPath) -> None:
+        """Write the plan in its target's format, whole or not at all."""
+        with replacing(path) as stream:
+            self._realization.write(stream)
+
+    def to_dict(self, *, explain: bool = False) -> dict[str, Any]:
+        """What `synth plan --json` prints."""
+        names = [each.name for each in fields(self) if each.repr and each.name != "details"]
+        document = {name: getattr(self, name) for name in names} | {"gap": self.gap, **self.details}
+        document["stages"] = [asdict(stage) for stage in self.stages]
+        if explain:
+            document["candidates"] = [asdict(candidate) for candidate in self.candidates]
+        return document
+
+
+def plan_of(
+    cluster: Cluster,
+    call: Call,
+    realization: Realization,
+    *,
+    bound_us: float,
+    baseline_us: float | None,
+    warnings: Sequence[str] = (),
+    candidates: Sequence[Candidate] = (),
+    details: Mapping[str, Any] | None = None,
+    stopped: bool = False,
+) -> Plan:
+    """The plan for a realization that has been verified."""
+    schedule, curve, size_bytes = realization.schedule, realization.curve, call.size_bytes
+    return Plan(
+        collective=schedule.collective.kind.value,
+        target=call.target,
+        ranks=cluster.ranks,
+        in_place=call.in_place,
+        algorithm=schedule.algorithm,
+        protocol=realization.protocol and realization.protocol.value,
+        steps=schedule.hops,
+        channels=realization.channels,
+        thread_blocks=realization.blocks,
+        time_us=float(curve.time_us(size_bytes)),
+        bound_us=bound_us,
+        baseline_us=baseline_us,
+        busiest_link_us=float(busiest_link(cluster, schedule)[0]) * size_bytes,
+        bottleneck=curve.bottleneck(size_bytes),
+        size_bytes=size_bytes,
+        min_bytes=call.min_bytes,
+        max_bytes=call.max_bytes,
+        multiple_of_elements=realization.multiple_of_elements,
+        scratch_bytes=math.ceil(realization.scratch_share * size_bytes),
+        stopped=stopped,
+        stages=stages_of(cluster, schedule),
+        assumed=curve.assumed,
+        warnings=tuple(warnings),
+        details=details or {},
+        candidates=tuple(candidates),
+        _cluster=cluster,
+        _realization=realization,
+    )

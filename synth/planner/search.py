@@ -1,0 +1,176 @@
+"""The search: the solver's schedules, lowered in the order of their price on links, judged by the cost model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from synth.costmodel.links import analyse_schedule, busiest_link
+from synth.errors import LimitError, VerificationError
+from synth.kinds import Kind
+from synth.planner.backend import Realization, backend_for
+from synth.schedule import Schedule
+from synth.solve.budget import Effort, Stop
+from synth.solve.sketch import Sketch
+from synth.solve.solver import Solver
+from synth.targets.call import Call
+from synth.topology.model import Cluster
+
+Progress = Callable[[str, float | None], None]
+"""Told what is going on and, if known, the share of the work that is done."""
+
+_MOVES_PER_LOWERING = 60_000  # a larger schedule uses up more than one of the effort's lowerings
+_TIE = 0.02  # predictions this close are within the model's error, so the lighter link load decides
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One line of `plan --explain`."""
+
+    algorithm: str
+    chunks: int
+    steps: int
+    lowering: str
+    time_us: float | None  # predicted; None if it was not lowered
+    links_us: float  # predicted on links alone
+    outcome: str
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    winner: Realization
+    candidates: list[Candidate]
+    warnings: list[str]
+
+
+@dataclass(frozen=True, eq=False)
+class _Trial:
+    schedule: Schedule
+    links_us: float
+    realization: Realization | None = None
+    time_us: float = math.inf
+    reason: str | LimitError = ""  # why there is no realization
+
+
+class Search:
+    """Plans for one collective on one cluster. It remembers the solver's work from call to call."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        kind: Kind,
+        *,
+        root: int = 0,
+        effort: str = "normal",
+        sketch: Sketch | None = None,
+        time_limit_s: float | None = None,
+        progress: Progress = lambda _what, _share: None,
+    ) -> None:
+        self.cluster, self.effort, self.progress = cluster, Effort.named(effort), progress
+        self.stop = Stop(time_limit_s)
+        self.solver = Solver(cluster, kind, root, self.effort, sketch, self.stop)
+
+    @property
+    def stopped(self) -> bool:
+        """Whether the clock or Ctrl-C cut any work short, so that another run may give another plan."""
+        return self.stop.cut_short
+
+    def schedules(self, call: Call) -> list[Schedule]:
+        backend = backend_for(call.target)
+        max_peers = backend.max_peers(self.cluster, call)
+        self.progress("Routing", None)
+        return self.solver.schedules(call.size_bytes, partial(backend.fits, call=call), max_peers)
+
+    def realizations(self, call: Call, under_us: float = math.inf) -> list[Realization]:
+        """All that `best` would compare, unverified, but for schedules that links alone put over `under_us`."""
+        trials = self._trials(self.schedules(call), call, under_us)
+        return [trial.realization for trial in trials if trial.realization]
+
+    def best(self, call: Call) -> Realization:
+        """The quickest realization, verified."""
+        return self.run(call, self.schedules(call)).winner
+
+    def run(self, call: Call, schedules: Sequence[Schedule]) -> Outcome:
+        """The quickest verified realization of these schedules, and what became of the others."""
+        trials = list(self._trials(schedules, call, math.inf))
+        standing, warnings = [trial for trial in trials if trial.realization], []
+        if not standing:
+            raise next(trial.reason for trial in trials if isinstance(trial.reason, LimitError))
+        self.progress("Verifying", None)
+        while standing:
+            winner = self._quickest(standing, call)
+            assert winner.realization
+            faults = [finding for finding in winner.realization.verify() if not finding.warning]
+            if not faults:
+                candidates = [_candidate(trial, winner, standing, call) for trial in trials]
+                candidates.sort(key=lambda c: (not c.outcome.startswith("chosen"), c.time_us or math.inf))
+                return Outcome(winner.realization, candidates, warnings)
+            standing.remove(winner)
+            warnings.append(f"A faulty candidate was dropped, which is a bug in synth: {faults[0]}")
+        raise VerificationError(warnings[0])
+
+    def _trials(self, schedules: Sequence[Schedule], call: Call, under_us: float) -> Iterator[_Trial]:
+        backend, effort = backend_for(call.target), self.effort
+        priced = self._priced(schedules, call)
+        lowered, budget, best_us = 0, float(effort.schedules * effort.lowerings), math.inf
+        for schedule, links_us in priced:
+            weight = max(1, len(schedule.moves) * schedule.symmetry.order / _MOVES_PER_LOWERING)
+            if links_us >= min(under_us, best_us * (1 + _TIE)):
+                yield _Trial(schedule, links_us, reason="slower on links alone")
+                continue
+            if lowered and (lowered >= effort.schedules or budget < weight or self.stop.due()):
+                yield _Trial(schedule, links_us, reason="not tried at this effort")
+                continue
+            self.progress(f"Lowering {schedule.algorithm}", lowered / min(len(priced), effort.schedules))
+            tries = max(1, min(effort.lowerings, int(budget / weight / 2)))
+            try:
+                for realization in backend.realizations(self.cluster, schedule, call, tries):
+                    time_us = float(realization.curve.time_us(call.size_bytes))
+                    best_us, budget = min(best_us, time_us), budget - weight
+                    yield _Trial(schedule, links_us, realization, time_us)
+                    if self.stop.due():
+                        break
+                lowered += 1
+            except LimitError as error:
+                yield _Trial(schedule, links_us, reason=error.with_traceback(None))
+
+    def _priced(self, schedules: Sequence[Schedule], call: Call) -> list[tuple[Schedule, float]]:
+        prices = [float(analyse_schedule(self.cluster, each).time_us(call.size_bytes)) for each in schedules]
+        return sorted(zip(schedules, prices, strict=True), key=lambda pair: pair[1])
+
+    def _quickest(self, trials: list[_Trial], call: Call) -> _Trial:
+        quickest_us = min(trial.time_us for trial in trials)
+        close = [trial for trial in trials if trial.time_us <= quickest_us * (1 + _TIE)]
+        if len({trial.schedule for trial in close}) > 1:
+            load_us = {
+                s: busiest_link(self.cluster, s)[0] * call.size_bytes for s in {t.schedule for t in close}
+            }
+            if min(load_us.values()) > 0.8 * quickest_us:
+                close = [trial for trial in close if load_us[trial.schedule] <= 1.005 * min(load_us.values())]
+        return min(close, key=lambda trial: trial.time_us)
+
+
+def _candidate(trial: _Trial, winner: _Trial, standing: list[_Trial], call: Call) -> Candidate:
+    schedule, realization = trial.schedule, trial.realization
+    if realization is None:
+        outcome = str(trial.reason)
+    elif trial is winner:
+        outcome = f"chosen; held back by {realization.curve.bottleneck(call.size_bytes)}"
+    elif trial not in standing:
+        outcome = "faulty"
+    elif trial.time_us < winner.time_us:
+        outcome = f"within {_TIE:.0%}, with a busier link"
+    else:
+        slower = trial.time_us / winner.time_us - 1
+        outcome = f"{slower:.1%} slower; held back by {realization.curve.bottleneck(call.size_bytes)}"
+    return Candidate(
+        schedule.algorithm,
+        schedule.collective.buffer_chunks,
+        schedule.hops,
+        " ".join(f"{name}={value}" for name, value in realization.lowering.items()) if realization else "",
+        trial.time_us if realization else None,
+        trial.links_us,
+        outcome,
+    )

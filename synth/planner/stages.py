@@ -1,0 +1,68 @@
+"""A schedule in a few lines: what happens over which links, in which order."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from synth.arrays import group_rows
+from synth.schedule import Schedule
+from synth.topology.model import Cluster, LinkKind
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Successive steps that do the same over one kind of link. Counts are the most of any rank and step."""
+
+    first_step: int
+    last_step: int
+    link: str
+    reduces: bool
+    peers: int
+    chunks_per_transfer: int
+
+    def __str__(self) -> str:
+        steps = f"step {self.first_step + 1}"
+        if self.last_step > self.first_step:
+            steps = f"steps {self.first_step + 1}-{self.last_step + 1}"
+        peers = f"{self.peers} peer{'s' * (self.peers != 1)}"
+        chunks = f"{self.chunks_per_transfer} chunk{'s' * (self.chunks_per_transfer != 1)}"
+        return f"{steps}: {'reduce' if self.reduces else 'send'} over {self.link} to {peers}, {chunks} each"
+
+
+def stages_of(cluster: Cluster, schedule: Schedule) -> tuple[Stage, ...]:
+    moves = schedule.by_sender
+    if not len(moves):
+        return ()
+    first, transfer = moves.transfers()
+    moves, chunks = moves[first], np.bincount(transfer)
+    pairs, pair = group_rows(moves.src, moves.dst)
+    kind = cluster.paths(moves.src[pairs], moves.dst[pairs]).kind[pair]
+    step = np.unique(moves.step, return_inverse=True)[1]
+    heads, stage = group_rows(step, kind, moves.reduces)
+    sender = group_rows(stage, moves.src)[1]
+    peers, largest = np.zeros((2, len(heads)), np.int64)
+    np.maximum.at(peers, stage, np.bincount(sender)[sender])
+    np.maximum.at(largest, stage, chunks)
+    columns = step[heads], kind[heads], moves.reduces[heads], peers, largest
+    rows = zip(*(column.tolist() for column in columns), strict=True)
+    return _merged([Stage(at, at, LinkKind(link).name.lower(), *rest) for at, link, *rest in rows])
+
+
+def _merged(stages: list[Stage]) -> tuple[Stage, ...]:
+    merged: list[Stage] = []
+    latest: dict[tuple[str, bool], int] = {}
+    for stage in stages:
+        place = latest.get((stage.link, stage.reduces))
+        if place is not None and (earlier := merged[place]).last_step + 1 == stage.first_step:
+            merged[place] = replace(
+                earlier,
+                last_step=stage.last_step,
+                peers=max(earlier.peers, stage.peers),
+                chunks_per_transfer=max(earlier.chunks_per_transfer, stage.chunks_per_transfer),
+            )
+        else:
+            latest[stage.link, stage.reduces] = len(merged)
+            merged.append(stage)
+    return tuple(merged)

@@ -1,0 +1,75 @@
+"""Allreduce for small messages: ranks exchange partial sums, and each forms the total itself.
+
+That halves the hops of a reduce-scatter followed by an allgather, at the price of more bytes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from synth.arrays import Ints
+from synth.collective import Collective
+from synth.kinds import Kind
+from synth.schedule import Moves, Schedule
+
+_MAX_MOVES = 1 << 17
+_MAX_PEERS = 32
+
+
+def exchange_schedules(grid: Ints) -> Iterator[Schedule]:
+    """The forms for ranks laid out as `grid[domain, local]`. Not every pair in them need be able to talk."""
+    domains, size = grid.shape
+    if grid.size <= _MAX_PEERS:
+        yield butterfly("one-shot", grid.ravel(), [grid.size])
+    for factors in _factorings(domains):
+        if grid.size * (sum(factors) + 2 * size) > _MAX_MOVES:
+            continue
+        stages = "x".join(map(str, factors))
+        yield butterfly(f"exchange-{size}x{stages}", grid.ravel(), [size, *factors])
+        if size > 1:
+            yield _scattered(f"scatter-exchange-{stages}", grid, factors)
+
+
+def butterfly(name: str, ranks: Ints, factors: Sequence[int]) -> Schedule:
+    """Groups of each factor exchange in turn. Ranks beyond the factors' product join through a partner."""
+    core, extra = np.split(ranks, [int(np.prod(factors))])
+    partners = core[: len(extra)]
+    moves = [Moves.of(0, extra, partners, 0, True), Moves.of(len(factors) + 1, partners, extra, 0)]
+    moves += _exchanges(core[:, None], factors, first_step=1)
+    return Schedule.whole(name, Collective(Kind.ALLREDUCE, len(ranks)), Moves.join(moves))
+
+
+def _scattered(name: str, grid: Ints, factors: Sequence[int]) -> Schedule:
+    """Reduce-scatter in each domain, exchange along each rail, allgather in each domain."""
+    other, owner = np.nonzero(~np.eye(grid.shape[1], dtype=bool))
+    moves = [
+        Moves.of(0, grid[:, other], grid[:, owner], owner, True),
+        *_exchanges(grid, factors, first_step=1),
+        Moves.of(len(factors) + 1, grid[:, owner], grid[:, other], owner),
+    ]
+    return Schedule.whole(name, Collective(Kind.ALLREDUCE, grid.size, grid.shape[1]), Moves.join(moves))
+
+
+def _exchanges(grid: Ints, factors: Sequence[int], first_step: int) -> Iterator[Moves]:
+    """Each column of `grid` sums the chunk of its own number."""
+    stride, chunks = 1, np.arange(grid.shape[1])
+    for step, factor in enumerate(factors, first_step):
+        groups = grid.reshape(-1, factor, stride, len(chunks))
+        src, dst = np.nonzero(~np.eye(factor, dtype=bool))
+        yield Moves.of(step, groups[:, src], groups[:, dst], chunks, True)
+        stride *= factor
+
+
+def _factorings(count: int) -> list[list[int]]:
+    """`count` as a product, with factors as large as each of a few ceilings allows."""
+    factorings: list[list[int]] = []
+    for ceiling in (_MAX_PEERS, 8, 4, 2):
+        factors, rest = [], count
+        while factor := next((f for f in range(ceiling, 1, -1) if rest % f == 0), 0):
+            factors.append(factor)
+            rest //= factor
+        if factors and rest == 1 and factors not in factorings:
+            factorings.append(factors)
+    return factorings

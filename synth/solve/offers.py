@@ -1,0 +1,84 @@
+"""Routings that a router cannot offer by itself, because they need less symmetry than it works under."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from synth.arrays import sort_order
+from synth.shifts import Shifts
+from synth.solve.hierarchy import Hierarchy
+from synth.solve.network import Network
+from synth.solve.order import Routing, fingerprints
+from synth.solve.pool import Pool
+from synth.solve.repair import mended
+from synth.solve.router import Offer, Request, Router
+from synth.solve.routes import Routes, for_subgroup
+from synth.solve.seeds import inside_paths
+
+_MAX_GATHERED_RANKS = 2048
+_MAX_REPAIRED_HOPS = 1 << 17  # beyond, a repaired routing is not split any finer
+
+
+def gathered(router: Router, share_bytes: float) -> Iterator[Offer]:
+    """All-to-all with one message for each pair of domains. Its rails differ, so only domains may shift."""
+    network, hierarchy = router.network, router.hierarchy
+    if hierarchy.domains <= 4 or hierarchy.domain_size.min() == 1 or network.ranks > _MAX_GATHERED_RANKS:
+        return
+    outer = Network(network.cluster, _between_domains(network.symmetry, hierarchy), network.allows)
+    paths = hierarchy.gathered_paths(
+        np.sort(outer.symmetry.representatives), inside_paths(network, hierarchy)
+    )
+    if (whole := Pool.whole(outer, paths)).usable:
+        yield Offer.of("gather-send-scatter", whole, 1, share_bytes)
+
+
+def repaired(offer: Offer, router: Router, request: Request) -> Iterator[Offer]:
+    """An offer for the healthy, unconstrained cluster, mended for the router's, in ever finer splits."""
+    network, size, routing = router.network, request.share_bytes, offer.routing
+    routes = routing.routes
+    if router.root is None:
+        routes = for_subgroup(routes, routing.symmetry, network.symmetry)
+    best_us = np.inf
+    for split in (split for split in request.splits if split % offer.split == 0):
+        finer = routes[np.repeat(np.arange(len(routes)), split // offer.split)]
+        whole = Pool.whole(network, mended(network, finer, router.cut_us * split))
+        result = Offer.of(f"{routing.name}-repaired", whole, split, size)
+        if not router.within_reach(result, router.cut_us, size):
+            result = min(result, router.polished(result, router.cut_us, size), key=_time_us)
+        yield result
+        stalled = split >= 8 * offer.split and _time_us(result) > best_us * (1 - router.effort.gap)
+        best_us = min(best_us, _time_us(result))
+        too_fine = 2 * len(finer.hops.src) > _MAX_REPAIRED_HOPS
+        if router.within_reach(result, router.cut_us, size) or stalled or too_fine or router.stop.due():
+            return
+
+
+def dealt(routing: Routing, hierarchy: Hierarchy, chunks: int) -> Routes:
+    """Trees for an allreduce of any number of chunks, whose owners take turns.
+
+    The chunks of one rail become neighbours, so that they can travel through a domain as one range.
+    """
+    symmetry, routes = routing.symmetry, routing.routes
+    order = sort_order(symmetry.orbit(routes.origin), fingerprints(routes))
+    split = len(routes) // len(symmetry.representatives)
+    turn, place = np.divmod(np.arange(chunks), symmetry.ranks)
+    owner = sort_order(hierarchy.domain)[place]
+    # An owner with fewer chunks than routes takes an even sample of them, and one with more repeats them.
+    piece = (2 * turn + 1) * split // (2 * np.bincount(owner)[owner])
+    route = order[symmetry.orbit(owner) * split + piece]
+    layout = sort_order(hierarchy.rail[owner], owner, turn)
+    return routes[route[layout]].shifted(symmetry, symmetry.offset(owner[layout]))
+
+
+def _time_us(offer: Offer) -> float:
+    return offer.estimate.time_us
+
+
+def _between_domains(symmetry: Shifts, hierarchy: Hierarchy) -> Shifts:
+    """The subgroup without the axes that run inside a domain."""
+    domains = hierarchy.domain[symmetry.grid]
+    inner = [axis for axis in range(1, domains.ndim) if not np.diff(domains, axis=axis).any()]
+    grid = np.moveaxis(symmetry.grid, inner, range(1, len(inner) + 1))
+    return Shifts(grid.reshape(-1, *grid.shape[len(inner) + 1 :])) if inner else symmetry

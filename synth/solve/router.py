@@ -1,0 +1,209 @@
+"""Routes for one network: seeds, then the LP, then whole chunks for a message size."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from synth.arrays import Ints
+from synth.errors import InfeasibleError
+from synth.solve.budget import Effort, Stop
+from synth.solve.choice import choose, rounded
+from synth.solve.hierarchy import Hierarchy
+from synth.solve.network import Network
+from synth.solve.order import Routing
+from synth.solve.packing import Packing, pack
+from synth.solve.pool import Estimate, Pool
+from synth.solve.repair import mended, rebalanced
+from synth.solve.routes import Routes, Trees
+from synth.solve.seeds import composed_trees, handed_over, inside_paths, shortest_routes
+from synth.solve.traffic import Traffic
+
+_MAX_EDGES = 1 << 22  # that are ever listed
+_PRICING_WORK = 1 << 14  # origins times edges, up to which the LP gets all its rounds
+_FLAT_RANKS = 64  # a hierarchy with more ranks is solved level by level only
+_MAX_DEMANDS = 1100  # beyond, paths are bundled by origin
+_MAX_POLISHED_HOPS = 1 << 16
+_PATIENCE = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Offer:
+    routing: Routing
+    split: int
+    estimate: Estimate
+
+    @staticmethod
+    def of(name: str, whole: Pool, split: int, share_bytes: float) -> Offer:
+        estimate = Estimate.of(whole, np.ones(1, np.int64), split, share_bytes)
+        return Offer(Routing(name, whole.routes, whole.network.symmetry), split, estimate)
+
+
+@dataclass(frozen=True)
+class Request:
+    share_bytes: float
+    splits: Sequence[int]  # the chunks per share that may be tried, ascending
+    max_peers: int
+
+
+@dataclass(frozen=True, eq=False)
+class Router:
+    network: Network
+    traffic: Traffic
+    root: int | None
+    cut_us: float  # a known bound, for each byte of a share
+    effort: Effort
+    stop: Stop
+
+    @cached_property
+    def hierarchy(self) -> Hierarchy:
+        return Hierarchy(self.network.cluster)
+
+    @cached_property
+    def packing(self) -> Packing:
+        seeds = self._seed_columns[0]
+        return pack(seeds, self.traffic, self._bundled, self.cut_us, self.pricing_rounds, self.stop)
+
+    def offers(self, request: Request) -> list[Offer]:
+        """Routings that suit the request. Finer splits are tried until the LP's throughput is in reach."""
+        split, size = request.splits[0], request.share_bytes
+        offers = [Offer.of(name, _repeated(whole, split), split, size) for name, whole in self._seeds]
+
+        def time_us(offer: Offer) -> tuple[bool, float]:
+            return offer.estimate.peers > request.max_peers, offer.estimate.time_us
+
+        improved_at = split
+        for split in request.splits:
+            if self.stop.due():
+                break
+            before = min(offers, key=time_us)
+            offers += self._chosen(request, split)
+            best = min(offers, key=time_us)
+            if best.estimate.time_us < before.estimate.time_us * (1 - self.effort.gap / 4):
+                improved_at = split
+            if (
+                self.within_reach(best, self.packing.busiest_us, size)
+                or split >= improved_at << _PATIENCE + 1
+            ):
+                break
+        return offers
+
+    def within_reach(self, offer: Offer, busiest_us: float, share_bytes: float) -> bool:
+        """Whether a busiest resource of `busiest_us` would save too little of this offer's time."""
+        return (
+            offer.estimate.busiest_us - busiest_us
+        ) * share_bytes <= self.effort.gap * offer.estimate.time_us
+
+    def polished(self, offer: Offer, busiest_us: float, share_bytes: float) -> Offer:
+        goal_us = busiest_us * offer.split * (1 + self.effort.gap / 2)
+        routes = rebalanced(self.network, offer.routing.routes, goal_us, self.effort.reroutes, self.stop)
+        return Offer.of(offer.routing.name, Pool.whole(self.network, routes), offer.split, share_bytes)
+
+    def _chosen(self, request: Request, split: int) -> Iterator[Offer]:
+        packing, size = self.packing, request.share_bytes
+        pool = packing.pool
+        hints = [rounded(pool, mix, split) for mix in packing.mixes]
+        hints += [np.bincount(columns, minlength=len(pool)) * split for columns in self._seed_columns[1]]
+        counts = choose(pool, hints, split, size, request.max_peers, self.effort.choice_seconds)
+        routes = pool[np.repeat(np.arange(len(pool)), counts)].routes
+        name = "tree-packing" if self.traffic.multicast else "multipath"
+        offer = Offer.of(name, Pool.whole(self.network, routes), split, size)
+        yield offer
+        if (
+            not self.within_reach(offer, packing.busiest_us, size)
+            and len(routes.hops.src) <= _MAX_POLISHED_HOPS
+        ):
+            yield self.polished(offer, packing.busiest_us, size)
+
+    @cached_property
+    def _seeds(self) -> list[tuple[str, Pool]]:
+        """Usable routings with one chunk per share, each as a single column."""
+        drafts = [(name, Pool.whole(self.network, routes)) for name, routes in self._composed()]
+        seeds = [(name, whole) for name, whole in drafts if whole.usable]
+        if self.pricing_rounds or (self._listable and (not seeds or self.hierarchy.domains == 1)):
+            seeds += [
+                (n, Pool.whole(self.network, r)) for n, r in shortest_routes(self.network, self.traffic)
+            ]
+        if not seeds:
+            raise InfeasibleError(
+                f"Finding routes here takes a list of more than {_MAX_EDGES:,} pairs of GPUs, which is past "
+                "the limit. Plan for fewer GPUs, or for a cluster whose nodes are alike."
+            )
+        if self.hierarchy.domains > 1 and self._listable and len(seeds) <= 2 and self.network.members is None:
+            seeds += [
+                (
+                    f"{name}-repaired",
+                    Pool.whole(self.network, mended(self.network, whole.routes, self.cut_us)),
+                )
+                for name, whole in drafts[:2]
+                if not whole.usable and len(whole.routes.hops.src) <= _MAX_POLISHED_HOPS
+            ]
+        return seeds
+
+    @cached_property
+    def _seed_columns(self) -> tuple[Pool, list[Ints]]:
+        """The distinct columns of all seeds, and which of them each seed consists of."""
+        pools = [Pool.of(self.network, whole.routes, self._bundled) for _, whole in self._seeds]
+        extra = [pool for pool in self._handed_over() if pool.usable]
+        pool, place = Pool.join([*pools, *extra]).distinct()
+        return pool, np.split(place, np.cumsum([len(each) for each in pools]))[:-1]
+
+    def _composed(self) -> Iterator[tuple[str, Routes]]:
+        if self.network.members is not None:
+            return
+        if self.traffic.multicast:
+            yield from composed_trees(self.network, self.hierarchy, self.traffic.origins, self._solve_domain)
+        else:
+            yield from self.hierarchy.paths(self.traffic.origins, inside_paths(self.network, self.hierarchy))
+
+    def _handed_over(self) -> Iterator[Pool]:
+        """A lone root reaches every rail of its domain by lending its chunks to the other members."""
+        if self.root is not None and self.traffic.multicast:
+            helpers = np.flatnonzero(self.hierarchy.domain == self.hierarchy.domain[self.root])[:_FLAT_RANKS]
+            for _, trees in composed_trees(self.network, self.hierarchy, helpers, self._solve_domain):
+                lent = handed_over(trees, self.root)
+                usable = (
+                    self.network.can_talk(lent.hops.src, lent.hops.dst).reshape(len(lent), -1).all(axis=1)
+                )
+                if usable.any():
+                    yield Pool.of(self.network, lent[usable], self._bundled)
+
+    def _solve_domain(self, domain: Network) -> list[Trees]:
+        """The shallowest trees, the best with one tree per member, and a packing of four per member."""
+        if domain.ranks == 1:
+            return [Trees(np.full((1, 1), -1))]
+        router = Router(domain, Traffic(True, np.arange(domain.ranks)), None, 0, self.effort, self.stop)
+        ways = []
+        for split, share_bytes in ((1, 1 << 10), (1, 1 << 27), (4, 1 << 27)):
+            offers = router.offers(Request(share_bytes, [split], domain.ranks))
+            routes = min(offers, key=lambda offer: offer.estimate.time_us).routing.routes
+            by_origin = routes.ranks[np.argsort(routes.origin, kind="stable")]
+            ways += [Trees(by_origin[piece::split]) for piece in range(split)]
+        return ways
+
+    @property
+    def _listable(self) -> bool:
+        return self.network.ranks * self.network.degree <= _MAX_EDGES
+
+    @property
+    def _bundled(self) -> bool:
+        return len(self.traffic.origins) * self.network.ranks > _MAX_DEMANDS
+
+    @cached_property
+    def pricing_rounds(self) -> int:
+        """Fewer on a larger graph, and none where a round would take too long to be of use."""
+        network = self.network
+        if network.members is None and self.hierarchy.domains > 1 and network.ranks > _FLAT_RANKS:
+            return 0
+        work = len(self.traffic.origins) * network.ranks * max(network.degree, 8) + network.ranks**2 // 8
+        rounds = self.effort.pricing_rounds * _PRICING_WORK // max(work, _PRICING_WORK)
+        return rounds if rounds >= 4 else 0
+
+
+def _repeated(whole: Pool, split: int) -> Pool:
+    if split == 1:
+        return whole
+    return Pool.whole(whole.network, whole.routes[np.repeat(np.arange(len(whole.routes)), split)])
