@@ -1,0 +1,94 @@
+"""The tables that `rocm-smi --showtopo` and `amd-smi topology` print."""
+
+from __future__ import annotations
+
+import itertools
+import re
+
+from synth.topology.importers import devices
+from synth.topology.importers.facts import MAX_GPUS_PER_NODE, Distance, NodeFacts, Pair, Wiring
+from synth.topology.importers.text import Text, table_lines
+
+# For each table: its title in either tool, and the form of its cells.
+_TABLES = {
+    "weight": ("Weight between two GPUs|WEIGHT TABLE", r"[0-9]{1,9}|N/A"),
+    "hops": ("Hops between two GPUs|HOPS TABLE", r"[0-9]{1,9}|N/A"),
+    "type": ("Link Type between two GPUs|LINK TYPE TABLE", r"XGMI|PCIE|SELF|0|N/A|XXXX|UNKNOWN"),
+    "bandwidth": ("= Bandwidth =|NUMA BW TABLE", r"[0-9]{1,9}-[0-9]{1,9}|N/A"),
+}
+_LABEL = re.compile(r"GPU[0-9]+|[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}\.[0-7]")
+_RECOPY = "Copy the whole output of `rocm-smi --showtopo` or `amd-smi topology`."
+
+_Table = dict[Pair, str]
+
+
+def recognizes(text: Text) -> bool:
+    return bool(
+        re.search("between two GPUs|(ACCESS|WEIGHT|HOPS|LINK TYPE) TABLE|ROCm System Man", text.content)
+    )
+
+
+def read(text: Text) -> NodeFacts:
+    sizes, tables = {}, {}
+    for name, (title, cell) in _TABLES.items():
+        sizes[name], tables[name] = _table(text, title, cell, max(sizes.values(), default=0))
+    if not sizes["type"]:
+        raise text.error(text.line_at(len(text.content.rstrip())), f"no table of link types. {_RECOPY}")
+    sockets = dict(re.findall(r"GPU\[([0-9]+)\]\s*: \(Topology\) Numa Node: (-?[0-9]+)", text.content))
+    distances = {}
+    for a, b in tables["type"]:
+        if str(a) in sockets and str(b) in sockets:
+            distances[a, b] = Distance.SOCKET if sockets[str(a)] == sockets[str(b)] else Distance.SYSTEM
+        elif tables["type"][a, b] == "PCIE" and (hops := _number(tables["hops"], (a, b))):
+            distances[a, b] = Distance.SOCKET if hops < 3 else Distance.SYSTEM
+    wiring = _wiring(tables)
+    uncounted = bool(wiring.direct) and wiring.lane_gbs is None
+    return NodeFacts(
+        gpus=sizes["type"],
+        vendor="amd",
+        wiring=wiring,
+        distances=distances,
+        nics=None,
+        gpu=devices.gpu_named_in(text.content),
+        assumptions=("Each linked pair of GPUs has one xGMI link; no bandwidth table tells.",) * uncounted,
+    )
+
+
+def _table(text: Text, title: str, cell: str, expected: int) -> tuple[int, _Table]:
+    """The number of GPUs, and the cell of each pair. An absent table has none."""
+    found = re.search(title, text.content)
+    if not found:
+        return 0, {}
+    start = text.line_at(found.start())
+    lines = [(n, line.upper().split()) for n, line in enumerate(table_lines(text)[start:], start + 1) if line]
+    header, labels = lines[0] if lines else (start, [])
+    if not labels or not all(map(_LABEL.fullmatch, labels)) or expected not in (0, len(labels)):
+        raise text.error(header, f"the table's header does not list every GPU. {_RECOPY}")
+    if len(labels) > MAX_GPUS_PER_NODE:
+        raise text.error(header, f"past the limit of {MAX_GPUS_PER_NODE} GPUs in a node.")
+    rows = []
+    for index, label in enumerate(labels, 1):
+        line, words = lines[index] if index < len(lines) else (lines[-1][0], [])
+        if words[:1] != [label] or len(words) != len(labels) + 1:
+            raise text.error(line, f"expected the row of {label}, with {len(labels)} cells. {_RECOPY}")
+        if wrong := [word for word in words[1:] if not re.fullmatch(cell, word)]:
+            raise text.error(line, f"cannot read the cell {wrong[0][:40]!r}. {_RECOPY}")
+        rows.append(words[1:])
+    return len(labels), {(a, b): rows[a][b] for a, b in itertools.combinations(range(len(labels)), 2)}
+
+
+def _wiring(tables: dict[str, _Table]) -> Wiring:
+    """XGMI is also the type of GPUs that are only linked through others. Those weigh more, or have no rate."""
+    pairs = [p for p, kind in tables["type"].items() if kind == "XGMI" and _number(tables["hops"], p) <= 1]
+    rates_mbs = {pair: _number(tables["bandwidth"], pair) for pair in pairs}
+    if any(rates_mbs.values()):
+        lane_mbs = min(int(tables["bandwidth"][p].split("-")[0]) or r for p, r in rates_mbs.items() if r)
+        return Wiring({pair: r / lane_mbs for pair, r in rates_mbs.items() if r}, lane_gbs=lane_mbs / 1e3)
+    lightest = min((_number(tables["weight"], pair) for pair in pairs), default=0)
+    return Wiring({pair: 1 for pair in pairs if _number(tables["weight"], pair) == lightest})
+
+
+def _number(table: _Table, pair: Pair) -> int:
+    """The cell, or the upper end of a range; 0 where there is none."""
+    last = table.get(pair, "").split("-")[-1]
+    return int(last) if last.isdigit() else 0

@@ -1,0 +1,81 @@
+"""Telling which GPU and which network a file speaks of."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections import Counter
+from pathlib import Path
+
+import msgspec
+
+from synth.topology.importers.facts import NodeFacts
+
+_PRODUCT = re.compile(r"\b(?:NVIDIA|Tesla|Instinct)[ _-]([A-Z]{1,2}[0-9]{2,3}[AX]?)\b")
+_NETWORK_OF_DEVICE = {
+    "efa": "rdmap|efa",
+    "slingshot": "cxi|hsn",
+    "roce": r"bnxt_re|roce|irdma|ionic|erdma|mlx\d_bond",
+    "infiniband": "ib|hfi",
+}
+
+
+class Model(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """One table of devices.toml."""
+
+    vendor: str
+    names: tuple[str, ...]
+    devices: tuple[str, ...]  # PCI device ids
+    lanes: int
+    lane_gbs: float
+    pcie_gbs: float
+    nic_gbs: float  # of the NICs that it usually comes with
+    architectures: tuple[str, ...] = ()  # `sm` or `gcn` in NCCL's XML
+    cut_lanes: tuple[int, ...] = ()
+    switched_gpus: int | None = None  # the GPUs of a node, where that sets the model apart
+
+
+@functools.cache
+def models() -> dict[str, Model]:
+    return msgspec.toml.decode(Path(__file__).with_name("devices.toml").read_bytes(), type=dict[str, Model])
+
+
+def gpu_named_in(text: str) -> str | None:
+    """From a product name such as `NVIDIA H100 80GB HBM3`."""
+    products = _PRODUCT.findall(text)
+    return next((gpu for p in products for gpu, model in models().items() if p in model.names), None)
+
+
+def gpu_with(device: str, architecture: str) -> str | None:
+    """From a PCI device id or, failing that, an architecture."""
+    by_device = [gpu for gpu, model in models().items() if device.lower() in model.devices]
+    by_architecture = [gpu for gpu, model in models().items() if architecture in model.architectures]
+    return next(iter(by_device + by_architecture), None)
+
+
+def likeliest_gpu(facts: NodeFacts) -> str:
+    """The model that best explains the node's links, for files that name none."""
+    lanes: Counter[int] = Counter(facts.wiring.switched if facts.wiring else {})
+    for pair, count in (facts.wiring.direct if facts.wiring else {}).items():
+        lanes.update(dict.fromkeys(pair, round(count)))
+    most = max(lanes.values(), default=0)
+    switched = len(facts.wiring.switched) if facts.wiring else 0
+
+    def misfit(gpu: str) -> tuple[float, ...]:
+        model = models()[gpu]
+        lane_gbs = facts.wiring.lane_gbs if facts.wiring else None
+        if not most:
+            return (abs(model.pcie_gbs - (facts.pcie_gbs or 31)),)
+        return (
+            min(abs(count - most) for count in (model.lanes, *model.cut_lanes)),
+            model.switched_gpus not in (None, switched),
+            model.switched_gpus != switched,
+            (lane_gbs or 0) > model.lane_gbs,
+        )
+
+    return min((gpu for gpu, model in models().items() if model.vendor == facts.vendor), key=misfit)
+
+
+def network_of(device: str) -> str | None:
+    """From the name that a driver gives its devices. `mlx5_0` may be InfiniBand or RoCE."""
+    return next((network for network, names in _NETWORK_OF_DEVICE.items() if re.match(names, device)), None)

@@ -1,0 +1,103 @@
+"""The links inside a node: from wiring to a list of links, and back."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Literal
+
+from synth.topology.hostlists import compress_hosts, expand_hosts
+from synth.topology.importers.facts import Distance, NodeFacts, Pair, Wiring
+from synth.topology.schema import Link, Node
+from synth.units import parse_rate
+
+NVSWITCH = "nvswitch"
+
+
+def scale_up_links(wiring: Wiring, lane_gbs: float, kind: Literal["nvlink", "xgmi"]) -> list[Link]:
+    rows: dict[tuple[str, float], list[int]] = {}
+    for gpu, lanes in wiring.switched.items():
+        rows.setdefault((NVSWITCH, lanes), []).append(gpu)
+    for (a, b), count in sorted(wiring.direct.items()):
+        rows.setdefault((f"gpu{a}", count), []).append(b)
+    links = []
+    for (end, count), gpus in rows.items():
+        whole = round(count) if abs(count - round(count)) < 0.02 else 1
+        rate = _rate(lane_gbs * count / whole)
+        links.append(Link(between=(end, _parts("gpu", gpus)), bandwidth=rate, count=whole, kind=kind))
+    return links
+
+
+def wiring_of(node: Node) -> Wiring:
+    """The scale-up links of a catalogue node, with its NVSwitches as one."""
+    gpu_of = {f"gpu{gpu}": gpu for gpu in range(node.gpus)}
+    rates_gbs: dict[tuple[int, ...], float] = {}
+    links = [link for link in node.links if link.kind not in ("pcie", "network")]
+    for link in links:
+        ours, theirs = (expand_hosts(end, "A link") for end in link.between)
+        for ends in sorted({tuple(sorted(ends)) for ends in itertools.product(ours, theirs)}):
+            gpus = tuple(sorted(gpu_of[end] for end in set(ends) if end in gpu_of))
+            if len(gpus) == 2 or (gpus and link.kind and ends[0] != ends[1]):
+                rates_gbs[gpus] = rates_gbs.get(gpus, 0) + parse_rate(link.bandwidth) * link.count
+    lane_gbs = min((parse_rate(link.bandwidth) for link in links), default=1)
+    return Wiring(
+        direct={(gpus[0], gpus[1]): rate / lane_gbs for gpus, rate in rates_gbs.items() if len(gpus) == 2},
+        switched={gpus[0]: round(rate / lane_gbs) for gpus, rate in rates_gbs.items() if len(gpus) == 1},
+        lane_gbs=lane_gbs if links else None,
+    )
+
+
+def joins_all(wiring: Wiring, gpus: int) -> bool:
+    return len(_groups(gpus, [*wiring.direct, *itertools.pairwise(wiring.switched)])) == 1
+
+
+def pcie_tree(facts: NodeFacts, used_nics: Iterable[int], pcie_gbs: float) -> tuple[list[str], list[Link]]:
+    """The sockets and the PCIe switches that several devices share, and the links through them."""
+    nearest = {nic: (facts.nics or ())[nic].distances for nic in used_nics}
+    below: dict[str, list[str]] = {}
+    switch_of, socket_of = {}, {}
+    for number, gpus in enumerate(_within(facts, nearest, Distance.SOCKET)):
+        socket_of |= dict.fromkeys(gpus, f"cpu{number}")
+        below[f"cpu{number}"] = []
+    sockets = list(below)
+    for gpus in _within(facts, nearest, Distance.TREE):
+        if len(gpus) > 1 or any(distances[gpus[0]] <= Distance.TREE for distances in nearest.values()):
+            switch = f"pcie{len(below) - len(sockets)}"
+            switch_of |= dict.fromkeys(gpus, switch)
+            below[socket_of[gpus[0]]].append(switch)
+            below[switch] = []
+    for gpu in range(facts.gpus):
+        below[switch_of.get(gpu, socket_of[gpu])].append(f"gpu{gpu}")
+    for nic, distances in nearest.items():
+        gpu = distances.index(min(distances))
+        below[switch_of[gpu] if distances[gpu] <= Distance.TREE else socket_of[gpu]].append(f"nic{nic}")
+    ends = [(above, ",".join(compress_hosts(parts))) for above, parts in below.items()]
+    ends += [(socket, ",".join(compress_hosts(sockets[i + 1 :]))) for i, socket in enumerate(sockets[:-1])]
+    return list(below), [Link(between=between, bandwidth=_rate(pcie_gbs), kind="pcie") for between in ends]
+
+
+def _within(facts: NodeFacts, nics: Mapping[int, tuple[Distance, ...]], limit: Distance) -> list[list[int]]:
+    """Groups of GPUs that are no farther than `limit` from each other, or from one NIC."""
+    pairs = itertools.combinations(range(facts.gpus), 2)
+    near = [pair for pair in pairs if facts.distances.get(pair, Distance.SOCKET) <= limit]
+    if limit < Distance.SOCKET:
+        for distances in nics.values():
+            near += itertools.pairwise(gpu for gpu, distance in enumerate(distances) if distance <= limit)
+    return _groups(facts.gpus, near)
+
+
+def _groups(gpus: int, pairs: Iterable[Pair]) -> list[list[int]]:
+    label = list(range(gpus))
+    for a, b in pairs:
+        if label[a] != label[b]:
+            low, high = sorted((label[a], label[b]))
+            label = [low if own == high else own for own in label]
+    return [[gpu for gpu in range(gpus) if label[gpu] == own] for own in sorted(set(label))]
+
+
+def _parts(prefix: str, numbers: Iterable[int]) -> str:
+    return ",".join(compress_hosts(f"{prefix}{number}" for number in numbers))
+
+
+def _rate(rate_gbs: float) -> str:
+    return f"{rate_gbs:.4g} GB/s"
