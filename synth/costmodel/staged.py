@@ -99,10 +99,16 @@ def price_stages(cluster: Cluster, schedule: Schedule, slices: int | None = None
     return Prices(tuple(lines), assumed_among(cluster, [*_CONSTANTS, *link_constants(steps.kinds)]))
 
 
-def gloo_time_us(cluster: Cluster, kind: Kind, size_bytes: int) -> float:
-    """gloo's own collective at its best: a direct exchange, or a ring in rank order. Infinite without the links.
+def packing_pays(cluster: Cluster, part_bytes: float) -> bool:
+    """Whether to copy a part costs less than a message of its own: for calls too frequent to be priced."""
+    copy_us = 2 * part_bytes * protocol_rates(cluster, Protocol.SIMPLE).memory_us_per_byte
+    return copy_us + cluster.constant("torch.piece_us") < cluster.constant("torch.message_us")
 
-    Its reduce-scatter is a whole allreduce.
+
+def gloo_time_us(cluster: Cluster, kind: Kind, size_bytes: int) -> float:
+    """gloo's own collective at its best: a direct exchange, or a ring in rank order.
+
+    Its reduce-scatter is a whole allreduce. Where a link that it needs is missing, the time is infinite.
     """
     ranks, senders = cluster.ranks, cluster.symmetry.representatives
     if kind is Kind.ALLTOALL:

@@ -6,7 +6,7 @@ It has no parameters. The pace follows from the cluster, the schedule and the si
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import BinaryIO
+from functools import partial
 
 import numpy as np
 
@@ -14,12 +14,11 @@ from synth.arrays import group_rows, row_keys
 from synth.collective import EVERY
 from synth.costmodel.links import chunk_shares
 from synth.costmodel.staged import price_stages
-from synth.errors import InputError, LimitError, VerificationError
+from synth.errors import InputError, LimitError
 from synth.planner.backend import Lowering, Realization
+from synth.planner.for_schedule import schedule_findings, write_schedule
 from synth.schedule import Schedule
-from synth.schedule.checker import check_schedule
-from synth.schedule.stored import encode_schedule
-from synth.targets.call import Call, Finding
+from synth.targets.call import Call
 from synth.topology.model import Cluster
 from synth.units import format_size
 
@@ -46,19 +45,21 @@ def realizations(cluster: Cluster, schedule: Schedule, call: Call, tries: int) -
 
 
 def realize(cluster: Cluster, schedule: Schedule, call: Call, lowering: Lowering) -> Realization:
-    def verify() -> list[Finding]:
-        try:
-            check_schedule(schedule)
-        except VerificationError as error:
-            return [Finding("result", str(error))]
-        return []
-
-    def write(stream: BinaryIO) -> None:
-        stream.write(encode_schedule(schedule))
-
     prices = price_stages(cluster, schedule)
     scratch_share = _scratch_share(schedule, prices.best(call.max_bytes).pace.packed)
-    return Realization(schedule, {}, prices.curve(), None, 0, 0, 1, scratch_share, schedule, verify, write)
+    return Realization(
+        schedule=schedule,
+        lowering={},
+        curve=prices.curve(),
+        protocol=None,
+        channels=0,
+        blocks=0,
+        multiple_of_elements=1,
+        scratch_share=scratch_share,
+        program=schedule,
+        verify=partial(schedule_findings, schedule),
+        write=partial(write_schedule, schedule),
+    )
 
 
 def _scratch_share(schedule: Schedule, packed: bool) -> float:

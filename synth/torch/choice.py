@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import warnings
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 import msgspec
 
 from synth.costmodel import staged
+from synth.errors import InputError
 from synth.kinds import Kind
 from synth.schedule import Schedule
 from synth.schedule.stored import from_document, to_document
@@ -60,3 +63,12 @@ def paced(cluster: Cluster | None, schedule: Schedule, size_bytes: int, slices: 
         return Choice(schedule, Pace(slices or 1, part_bytes < _PACK_BELOW_BYTES))
     best = _prices(cluster, schedule, slices).best(size_bytes)
     return Choice(schedule, best.pace, best.time_us(size_bytes))
+
+
+def without_cluster(settings: Settings) -> None:
+    """Says that torch's own collective must serve, or refuses if a schedule is to be forced."""
+    remedy = 'Call synth.init(..., target="torch") or synth.torch.configure(cluster), or use synth run.'
+    if settings.force:
+        raise InputError(f"There is no cluster to plan for. {remedy}")
+    if os.environ.get("SYNTH_DISABLE", "0") in ("", "0"):
+        warnings.warn(f"synth.torch knows no cluster, so torch's own collective runs. {remedy}", stacklevel=1)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +16,7 @@ from synth.schedule import Moves, Schedule
 from synth.schedule.stored import encode_schedule
 from synth.targets.stages import Buffer
 from synth.torch.agreement import Peers, digest
-from synth.torch.choice import Choice, paced, tuned
+from synth.torch.choice import Choice, paced, tuned, without_cluster
 from synth.torch.reduction import Reduction, name_of
 from synth.torch.session import Prepared, Session, announce, cluster_for, member_of, session_of
 from synth.torch.settings import Settings, current, resolve, schedule_of
@@ -161,18 +159,10 @@ def _choose(request: _Request, settings: Settings, peers: Peers) -> Choice:
     if schedule := request.schedule or settings.plans.get((kind, peers.ranks)):
         return paced(cluster, schedule, size_bytes, settings.slices)
     if cluster is None:
-        return without_cluster(settings)
+        without_cluster(settings)
+        return Choice()
     only_ours = request.reduction is not None and not request.reduction.is_built_into(peers.backend)
     return tuned(cluster, kind, size_bytes, peers.backend, settings, settings.force or only_ours)
-
-
-def without_cluster(settings: Settings) -> Choice:
-    remedy = 'Call synth.init(..., target="torch") or synth.torch.configure(cluster), or use synth run.'
-    if settings.force:
-        raise InputError(f"There is no cluster to plan for. {remedy}")
-    if os.environ.get("SYNTH_DISABLE", "0") in ("", "0"):
-        warnings.warn(f"synth.torch knows no cluster, so torch's own collective runs. {remedy}", stacklevel=1)
-    return Choice()
 
 
 def _require_room(prepared: Prepared, output: Tensor, input: Tensor) -> None:

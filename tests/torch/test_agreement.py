@@ -48,6 +48,7 @@ def _go_wrong(rank, case, plans, clusters):
     with pytest.raises((synth.SynthError, RuntimeError)) as caught:
         synth.torch.all_reduce(data, op)
     session.rank_program = compile_program
+    os.environ.pop("SYNTH_TORCH", None)
     synth.torch.configure(plans=plans[:1])
     compare_with_torch(rank, "allreduce", 50)
     return type(caught.value), str(caught.value)
