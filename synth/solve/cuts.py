@@ -41,11 +41,13 @@ def _narrowest_cut_us(cluster: Cluster) -> float:
     links = cluster.links
     if cluster.ranks * len(links.tail) <= _MAX_FLOW_WORK:
         unit_gbs = cluster.rates_gbs.max() / _FLOW_UNITS
+        gpu, nic = cluster.machine.vertex_of_rank, cluster.machine.nic_vertex_of_rank
+        capacity = np.ceil(cluster.rates_gbs / unit_gbs).astype(np.int64)
         flow = max_flow.SimpleMaxFlow()
-        flow.add_arcs_with_capacity(
-            links.tail, links.head, np.ceil(cluster.rates_gbs / unit_gbs).astype(np.int64)
-        )
-        source, *sinks = cluster.machine.vertex_of_rank.tolist()
+        flow.add_arcs_with_capacity(links.tail, links.head, capacity)
+        for tail, head in ((gpu, nic), (nic, gpu)):  # the way to a GPU's own NIC need not be a link
+            flow.add_arcs_with_capacity(tail, head, np.full(len(gpu), 64 * _FLOW_UNITS))
+        source, *sinks = gpu.tolist()
         for sink in sinks:
             flow.solve(source, sink)
             narrowest_gbs = min(narrowest_gbs, flow.optimal_flow() * unit_gbs)

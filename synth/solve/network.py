@@ -100,7 +100,7 @@ class Network:
 
     @property
     def _shares_orbits(self) -> bool:
-        return self.symmetry is self.cluster.symmetry and not self.both_ways
+        return self.symmetry is self.cluster.symmetry
 
     @cached_property
     def _table(self) -> Connections:
@@ -138,21 +138,19 @@ class Network:
         return csr_array((byte_us, shares.indices, shares.indptr), shares.shape)
 
     def _orbit_loads(self, alone: csr_array, src: Ints, dst: Ints) -> csr_array:
-        if self._shares_orbits:
-            orbit = self.cluster.links.orbit[alone.indices]
-            spread = alone.data * self.symmetry.order / self._orbit_sizes[orbit]
-            loads = csr_array((spread, orbit, alone.indptr.copy()), (len(src), self.resources))
-            loads.sum_duplicates()
-            return loads
-        if self.symmetry.order > 1:
-            shifts = np.arange(self.symmetry.order)[:, None]
-            src, dst = self.symmetry.apply(shifts, src).ravel(), self.symmetry.apply(shifts, dst).ravel()
-        elif not self.both_ways:
-            return alone
+        pairs, symmetry = len(src), self.symmetry
+        if not self._shares_orbits and symmetry.order > 1:
+            shifts = np.arange(symmetry.order)[:, None]
+            images = symmetry.apply(shifts, src).ravel(), symmetry.apply(shifts, dst).ravel()
+            alone = self._link_times(self.cluster.paths(*images).shares)
+        entries = alone.tocoo()
+        pair, link, load = entries.row % pairs, entries.col, entries.data
         if self.both_ways:
-            src, dst = np.concatenate([src, dst]), np.concatenate([dst, src])
-        images = self._link_times(self.cluster.paths(src, dst).shares).tocoo()
-        return csr_array((images.data, (images.row % alone.shape[0], images.col)), alone.shape)
+            pair, link, load = np.tile(pair, 2), np.concatenate([link, link ^ 1]), np.tile(load, 2)
+        if self._shares_orbits:
+            link = self.cluster.links.orbit[link]
+            load = load * symmetry.order / self._orbit_sizes[link]
+        return csr_array((load, (pair, link)), (pairs, self.resources))
 
     @cached_property
     def _orbit_sizes(self) -> Ints:

@@ -134,4 +134,5 @@ class Estimate:
         senders = len(pool.network.symmetry.representatives)
         messages_us = float(connections.message_us[used].sum()) / senders
         peers = int(np.bincount(connections.sender[used]).max())
-        return Estimate(busiest_us, busiest_us * share_bytes + delay_us + messages_us, peers)
+        time_us = busiest_us * share_bytes + delay_us + messages_us
+        return Estimate(busiest_us, float(f"{time_us:.6g}"), peers)  # rounded, so that equals tie

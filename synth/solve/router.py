@@ -105,8 +105,8 @@ class Router:
     def _chosen(self, request: Request, split: int) -> Iterator[Offer]:
         packing, size = self.packing, request.share_bytes
         pool = packing.pool
-        hints = [rounded(pool, mix, split) for mix in packing.mixes]
-        hints += [np.bincount(columns, minlength=len(pool)) * split for columns in self._seed_columns[1]]
+        hints = [np.bincount(columns, minlength=len(pool)) * split for columns in self._seed_columns[1]]
+        hints += [rounded(pool, mix, split) for mix in packing.mixes]
         counts = choose(pool, hints, split, size, request.max_peers, self.effort.choice_seconds)
         routes = pool[np.repeat(np.arange(len(pool)), counts)].routes
         name = "tree-packing" if self.traffic.multicast else "multipath"

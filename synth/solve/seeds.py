@@ -75,7 +75,7 @@ def _uneven_domains(network: Network, hierarchy: Hierarchy) -> list[Network]:
     if hierarchy.domain_size.max() > _MAX_DOMAIN:
         return []
     domains = [
-        Network(network.cluster, Shifts.trivial(len(members)), members=members)
+        Network(network.cluster, Shifts.trivial(len(members)), members=members, both_ways=network.both_ways)
         for members in hierarchy.sample_domains()
     ]
     if all(map(_is_even, domains)) or not all(map(_is_connected, domains)):

@@ -62,7 +62,7 @@ class Solver:
         if self.cluster.ranks == 1:
             return 0.0
         if self.kind is Kind.ALLREDUCE:
-            return allreduce_bound_us(self.cluster)
+            return self._routers[0].cut_us / self.cluster.ranks
         router = self._routers[0] if self.sketch is None else self._router(self.cluster)
         direct = router.network.cluster is self.cluster and router.pricing_rounds
         solved = direct and (router is not self._routers[0] or self._solves_directly)
@@ -74,6 +74,8 @@ class Solver:
         if ranks == 1:
             return [Schedule.whole("local", Collective(self.kind, 1), Moves.join([]))]
         share_bytes = 4.0 ** round(math.log(size_bytes / shares(self.kind, ranks), 4))
+        if self.kind is Kind.ALLREDUCE:  # its loads count both passes, but its delays and messages only one
+            share_bytes /= 2
         request = Request(share_bytes, self._splits(size_bytes, fits), max_peers or ranks)
         offers = self._routed(request)
         if self.kind is Kind.ALLREDUCE:
@@ -121,9 +123,13 @@ class Solver:
         symmetry = sketch.symmetry_for(cluster) if sketch else cluster.symmetry
         if self.kind.rooted:
             symmetry = Shifts.trivial(cluster.ranks)
-        network = Network(cluster, symmetry, sketch and partial(self._allows, sketch))
+        both_ways = self.kind is Kind.ALLREDUCE
+        network = Network(cluster, symmetry, sketch and partial(self._allows, sketch), both_ways=both_ways)
         traffic, root = Traffic.of(self.kind, symmetry, self.root), self.root if self.kind.rooted else None
-        return Router(network, traffic, root, cut_bound_us(cluster, traffic, root), self.effort, self.stop)
+        cut_us = (
+            allreduce_bound_us(cluster) * cluster.ranks if both_ways else cut_bound_us(cluster, traffic, root)
+        )
+        return Router(network, traffic, root, cut_us, self.effort, self.stop)
 
     def _allows(self, sketch: Sketch, src: Ints, dst: Ints) -> Bools:
         """Whether a route may have this hop, given the directions in which the collective runs it."""
@@ -167,11 +173,10 @@ class Solver:
                     break
                 hops += chunks * ranks + 20_000
                 whole = Pool.whole(network, derived.dealt(offer.routing, router.hierarchy, chunks))
-                # Loads count both directions here, so half the size makes the estimate comparable.
-                yield (result := Offer.of(offer.routing.name, whole, chunks, size * ranks / 2))
+                yield (result := Offer.of(offer.routing.name, whole, chunks, size * ranks))
                 if offer.split > 1 and ranks <= 16 and offer in offers[:2]:
                     both = Router(network, router.traffic, None, 0, self.effort, self.stop)
-                    yield both.polished(result, self.bound_us_per_byte, size * ranks / 2)
+                    yield both.polished(result, self.bound_us_per_byte, size * ranks)
 
     def _ordered(self, routing: Routing) -> Iterator[Schedule]:
         """Transfers over the network coalesced; for an allreduce, all of them too; and none."""
