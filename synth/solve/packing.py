@@ -24,6 +24,7 @@ from synth.solve.traffic import Traffic
 
 _TOLERANCE = 2e-6
 _SMOOTHING = 0.7  # prices lean this much towards the best so far, which steadies the duals
+_SPARE_COLUMNS = 160  # of the least regret, kept beside those in use: whole chunks round better with them
 _DEPTH_WEIGHTS = (0.0005, 0.005, 0.05)  # the share of throughput that one hop of depth is worth
 
 
@@ -42,13 +43,17 @@ def pack(seeds: Pool, traffic: Traffic, bundled: bool, bound_us: float, rounds: 
     master = _Master(seeds)
     pricer = _Pricer(master, traffic, bundled)
     bound_us = pricer.reach_optimum(bound_us, rounds, stop)
-    mixes, busiest_us = [master.mix()], master.busiest_us
+    mixes, busiest_us, prices, worth_us = [master.mix], master.busiest_us, master.prices, master.worth_us
     for weight in _DEPTH_WEIGHTS:
         pricer.trade_for_depth(weight, min(rounds, 4 + rounds // 16), stop)
-        mixes.append(master.mix())
+        mixes.append(master.mix)
     pool = Pool.join(master.pools)
+    regret_us = pool.loads @ prices - worth_us[np.searchsorted(master.demands, pool.demand)]
+    regret_us += pool.depth * busiest_us * 1e-3 / len(master.demands)
     padded = np.array([np.pad(mix, (0, len(pool) - len(mix))) for mix in mixes])
-    kept = np.flatnonzero((padded > 1e-9).any(axis=0) | (np.arange(len(pool)) < len(seeds)))
+    kept = (padded > 1e-9).any(axis=0) | (np.arange(len(pool)) < len(seeds))
+    kept[np.argsort(regret_us, kind="stable")[:_SPARE_COLUMNS]] = True
+    kept = np.flatnonzero(kept)
     return Packing(pool[kept], list(padded[:, kept]), busiest_us, min(bound_us, busiest_us))
 
 
@@ -57,7 +62,9 @@ class _Master:
 
     def __init__(self, seeds: Pool) -> None:
         self.lp = pywraplp.Solver.CreateSolver("GLOP")
-        self.lp.SetSolverSpecificParametersAsString("use_preprocessing: false")  # keeps the last basis
+        self.lp.SetSolverSpecificParametersAsString(
+            "use_preprocessing: false use_scaling: false"
+        )  # keeps the last basis
         self.busiest = self.lp.NumVar(0, self.lp.infinity(), "")
         self.lp.Objective().SetCoefficient(self.busiest, 1)
         self.network, self.demands = seeds.network, np.unique(seeds.demand)
@@ -68,6 +75,10 @@ class _Master:
         self.pools: list[Pool] = []
         self.depths: list[float] = []
         self.depth_us = 0.0  # what one hop of one column's depth costs
+        demand = np.searchsorted(self.demands, seeds.demand)
+        self.mix: Floats = 1 / np.bincount(demand)[demand]
+        self.busiest_us = float((self.mix @ seeds.loads).max())
+        self.prices, self.worth_us = np.ones(self.network.resources), np.zeros(len(self.demands))
         self.add(seeds)
         self.solve()
 
@@ -93,19 +104,18 @@ class _Master:
             self.lp.Objective().SetCoefficient(share, depth * self.depth_us / self.scale_us)
         self.solve()
 
-    def solve(self) -> None:
-        if self.lp.Solve() != self.lp.OPTIMAL:  # a stale basis can be too imprecise: start afresh
-            afresh = pywraplp.MPSolverParameters()
-            afresh.SetIntegerParam(afresh.INCREMENTALITY, afresh.INCREMENTALITY_OFF)
-            status = self.lp.Solve(afresh)
-            assert status == self.lp.OPTIMAL, "the master is always feasible and bounded"
+    def solve(self) -> bool:
+        """If rounding errors defeat GLOP even from a fresh start, the last solution stands."""
+        afresh = pywraplp.MPSolverParameters()
+        afresh.SetIntegerParam(afresh.INCREMENTALITY, afresh.INCREMENTALITY_OFF)
+        if self.lp.Solve() != self.lp.OPTIMAL and self.lp.Solve(afresh) != self.lp.OPTIMAL:
+            return False
         self.busiest_us = float(self.busiest.solution_value()) * self.scale_us
         self.prices = np.zeros(self.network.resources)
         self.prices[list(self.capacity)] = [max(0, -row.dual_value()) for row in self.capacity.values()]
         self.worth_us = np.array([row.dual_value() for row in self.served]) * self.scale_us
-
-    def mix(self) -> Floats:
-        return np.array([max(0, share.solution_value()) for share in self.shares])
+        self.mix = np.array([max(0, share.solution_value()) for share in self.shares])
+        return True
 
     def add_improving(self, pools: list[Pool]) -> bool:
         """Add the columns that cost less than their demand is worth, and solve again if there are any."""
@@ -115,8 +125,7 @@ class _Master:
         improving = np.flatnonzero(gain_us > _TOLERANCE * self.busiest_us / len(self.demands))
         if len(improving):
             self.add(pool[improving])
-            self.solve()
-        return bool(len(improving))
+        return bool(len(improving)) and self.solve()
 
 
 class _Pricer:

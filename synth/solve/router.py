@@ -41,6 +41,11 @@ class Offer:
         estimate = Estimate.of(whole, np.ones(1, np.int64), split, share_bytes)
         return Offer(Routing(name, whole.routes, whole.network.symmetry), split, estimate)
 
+    def is_outdone_by(self, other: Offer) -> bool:
+        """Whether a quicker offer of the same family is also no finer and no more loaded."""
+        alike = other.routing.name == self.routing.name and other.split <= self.split
+        return alike and other.estimate.busiest_us <= self.estimate.busiest_us * 1.002
+
 
 @dataclass(frozen=True)
 class Request:

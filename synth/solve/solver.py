@@ -237,7 +237,10 @@ def _ranked(offers: list[Offer], request: Request) -> list[Offer]:
     for offer in offers:
         routing = offer.routing
         distinct.setdefault((routing.symmetry.order, np.sort(fingerprints(routing.routes)).tobytes()), offer)
-    return sorted(distinct.values(), key=lambda o: (o.estimate.peers > request.max_peers, o.estimate.time_us))
+    ranked = sorted(
+        distinct.values(), key=lambda o: (o.estimate.peers > request.max_peers, o.estimate.time_us)
+    )
+    return [offer for place, offer in enumerate(ranked) if not any(map(offer.is_outdone_by, ranked[:place]))]
 
 
 def _affordable(offers: list[Offer]) -> Iterator[Offer]:
