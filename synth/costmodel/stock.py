@@ -277,8 +277,6 @@ def stock(
     root: int = 0,
 ) -> Stock | None:
     """None where the library cannot run. Naming LL128 overrides its hardware check, as NCCL_PROTO does."""
-    if algorithm is not None and algorithm not in ALGORITHMS:
-        raise unknown_name("algorithm of the stock library", algorithm, ALGORITHMS)
     require_queue_pairs(queue_pairs)
     shape = outline(cluster, kind, queue_pairs, root)
     safe = cluster.constant("ll128.safe") and shape.near_kind != LinkKind.PCIE
@@ -308,7 +306,7 @@ def stock_curve(
     queue_pairs: int = 1,
     root: int = 0,
 ) -> Curve | None:
-    """At each size, the library's own choice among what is left open. RCCL is taken to choose the quickest."""
+    """At each size, NCCL's own choice among what is left open. RCCL is taken to choose the quickest."""
     options = stock(cluster, kind, algorithm, protocol, queue_pairs, root)
     return options.curve(cluster, launch) if options else None
 
@@ -317,6 +315,14 @@ def stock_choice(cluster: Cluster, kind: Kind, size_bytes: int) -> tuple[str, Pr
     """The algorithm and protocol that the library picks when left alone."""
     options = stock(cluster, kind)
     return options.choice(cluster, size_bytes) if options else None
+
+
+def parse_algorithm(name: str) -> str:
+    """One of `ALGORITHMS`. Case, `_` and `-` do not matter."""
+    known = {algorithm.replace("_", ""): algorithm for algorithm in ALGORITHMS}
+    if (plain := name.lower().replace("_", "").replace("-", "")) not in known:
+        raise unknown_name("algorithm of the stock library", name, ALGORITHMS)
+    return known[plain]
 
 
 def _algorithms(cluster: Cluster, shape: Outline, kind: Kind) -> list[str]:

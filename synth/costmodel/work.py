@@ -99,18 +99,24 @@ def hangs(reason: str) -> VerificationError:
     return VerificationError(f"The plan would hang, so it has no time: {reason}. Run `synth verify` on it.")
 
 
+def block_costs(shapes: Shapes, rates: Rates) -> tuple[Floats, Floats]:
+    """Of each shape: the block's time for each transfer, and for each byte."""
+    op, merged = shapes.op, shapes.merged
+    passes = np.where(merged, rates.operand_cost, 1 + rates.operand_cost * _FURTHER_OPERANDS[op])
+    fixed_us = np.where(SENDS[op] | RECEIVES[op], rates.transfer_us, rates.local_us * ~merged)
+    return fixed_us, passes * np.where(SENDS[op], rates.send_us_per_byte, rates.copy_us_per_byte)
+
+
 def durations(work: Work, rates: Rates, chunk_bytes: Floats) -> Durations:
     """For iterations that cover so much of each chunk."""
     shapes = work.shapes
-    op, count, merged = shapes.op[:, None], shapes.count[:, None], shapes.merged[:, None]
+    count = shapes.count[:, None]
     allowed = np.clip(work.payload_bytes // np.maximum(chunk_bytes, 1), 1, LIMITS[work.program.target].count)
     transfers = np.ceil(count / allowed)
     step_bytes = count * chunk_bytes
     transfer_bytes = step_bytes / np.maximum(transfers, 1)
 
-    passes = np.where(merged, rates.operand_cost, 1 + rates.operand_cost * _FURTHER_OPERANDS[op])
-    us_per_byte = passes * np.where(SENDS[op], rates.send_us_per_byte, rates.copy_us_per_byte)
-    fixed_us = np.where(SENDS[op] | RECEIVES[op], rates.transfer_us, rates.local_us * ~merged)
+    fixed_us, us_per_byte = (costs[:, None] for costs in block_costs(shapes, rates))
     near, far = (rates.slice_bytes(transfer_bytes, network=network) for network in (False, True))
     slice_out = np.where(shapes.to_network[:, None], far, near)
     return Durations(

@@ -1,0 +1,91 @@
+"""`synth cost`."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import click
+
+from synth.cli import options
+from synth.cli.output import print_json, print_table, progress, warn
+from synth.targets.call import TARGETS
+from synth.units import format_size, format_time
+
+
+@click.command("cost")
+@options.cluster
+@click.argument("what")
+@options.size(required=True, multiple=True, help="Message size, such as 64K or 16MB. May be repeated.")
+@options.nodes
+@options.fabric
+@options.ranks
+@options.ideal
+@click.option(
+    "--target",
+    type=click.Choice([target for target in TARGETS if target != "nccl"], case_sensitive=False),
+    help="The runtime of a plan file.  [default: the file's; else msccl, or rccl on AMD GPUs]",
+)
+@click.option(
+    "--launch",
+    type=click.Choice(["stream", "graph"], case_sensitive=False),
+    default="stream",
+    show_default=True,
+    help="How the kernel is started.",
+)
+@click.option(
+    "--queue-pairs", type=int, default=1, show_default=True, metavar="N", help="Per connection. Uncalibrated."
+)
+@click.option("--simulate", is_flag=True, help="Also run an MSCCL plan in the simulator.")
+@click.option(
+    "--trace", metavar="FILE", type=click.Path(readable=False), help="Write the simulated run for Perfetto."
+)
+@options.as_json
+def command(
+    cluster: str,
+    what: str,
+    size: tuple[str, ...],
+    nodes: int | None,
+    fabric: str | None,
+    ranks: str | None,
+    ideal: bool,
+    target: str | None,
+    launch: str,
+    queue_pairs: int,
+    simulate: bool,
+    trace: str | None,
+    as_json: bool,
+) -> None:
+    """Predict the time of a plan file or of the stock library.
+
+    WHAT is a plan file, or nccl:COLLECTIVE[:ALGORITHM[:PROTOCOL]]. What it leaves open, NCCL chooses.
+
+    \b
+    Examples:
+      synth cost ndv5 nccl:allreduce --nodes 2 --size 1MB --size 1GB
+      synth cost ndv4 a2a.xml --nodes 4 --size 1MB --simulate --trace a2a.json
+    """
+    from synth.planner.costing import cost
+    from synth.topology import loading
+
+    with progress(f"Pricing {what}"):
+        machine = loading.cluster(cluster, nodes=nodes, fabric=fabric, ranks=ranks)
+        settings = {"target": target, "launch": launch, "queue_pairs": queue_pairs, "simulate": simulate}
+        predictions = cost(machine.ideal() if ideal else machine, what, size, trace=trace, **settings)  # type: ignore[arg-type]
+    for warning in dict.fromkeys(warning for each in predictions for warning in each.warnings):
+        warn(warning)
+    if as_json:
+        print_json([dataclasses.asdict(prediction) for prediction in predictions])
+        return
+    simulated = ["simulated"] if predictions[0].simulated_us is not None else []
+    rows = (
+        (
+            format_size(each.size_bytes),
+            *(format_time(time_us) for time_us in (each.time_us, each.simulated_us) if time_us is not None),
+            f"{each.size_bytes / each.time_us / 1e3:.1f} GB/s" if each.time_us else "",
+            each.bottleneck,
+        )
+        for each in predictions
+    )
+    print_table(rows, ["size", "predicted", *simulated, "size/time", "bottleneck"])
+    if assumed := predictions[0].assumed:
+        click.echo(f"This rests on assumed constants: {', '.join(assumed)}. `synth calibrate` fits them.")

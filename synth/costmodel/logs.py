@@ -1,0 +1,259 @@
+"""Reads the output of nccl-tests and rccl-tests, as tables or as CSV, from among whatever else was printed."""
+
+from __future__ import annotations
+
+import csv
+import math
+import re
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from synth.errors import InputError
+from synth.files import StrPath, read_text
+from synth.kinds import Kind
+from synth.units import MAX_SIZE_BYTES
+
+_ELEMENT_BYTES = {
+    "int8": 1, "uint8": 1, "char": 1, "f8e4m3": 1, "f8e5m2": 1, "fp8_e4m3": 1, "fp8_e5m2": 1,
+    "half": 2, "bfloat16": 2, "int": 4, "int32": 4, "uint32": 4, "float": 4,
+    "int64": 8, "uint64": 8, "double": 8,
+}  # fmt: skip
+_TOLERANCE = {"half": 1e-2, "bfloat16": 1e-2, "float": 1e-5, "double": 1e-12}  # per rank, in old versions
+
+_MAX_LINE = 1000  # characters that are looked at
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_TIMING = r"(\d{1,12}(?:\.\d{1,9})?(?:e\+\d\d)?)\s+(\d{1,9}\.\d+)\s+(\d{1,9}\.\d+)\s+(N/A|\d+(?:\.\d+)?(?:e[-+]\d+)?\*?)"
+_TIMINGS = re.compile(rf"\s+{_TIMING}")
+_ROW = re.compile(
+    rf"(?<![\w.-])(\d{{1,15}})\s+(\d{{1,15}})\s+({'|'.join(_ELEMENT_BYTES)})\b"
+    r"(?:\s+(sum|prod|max|min|avg|mulsum|none))?"
+    rf"(?:\s+(-1|\d{{1,7}}(?=\s+{_TIMING}|$|[A-Za-z])))?"
+)
+_REST_OF_ROW = re.compile(rf"(?:^|(?<=[:\]\w]))(?:\s+{_TIMING}){{1,2}}\s*$")
+_RANK = re.compile(r"#\s*Rank\s+(\d{1,7})\s+(?:Group\s+(\d+)\s+)?Pid\s+\d+\s+on\s+(\S+)")
+_TEST = re.compile(r"(?<![a-z_])([a-z_]{1,30})_perf(?:_mpi)?\b")
+_SETTING = re.compile(r"NCCL_(ALGO|PROTO) set by environment to (\w+)\s*$")
+
+
+@dataclass(frozen=True)
+class Row:
+    size_bytes: int
+    in_place: bool
+    time_us: float
+
+
+@dataclass(frozen=True)
+class Log:
+    """One run of one test."""
+
+    path: str
+    kind: Kind
+    ranks: int
+    rows: tuple[Row, ...]
+    dropped: int  # timings that failed their check
+    launch: str
+    algorithm: str | None  # as forced by NCCL_ALGO, in lower case
+    protocol: str | None
+
+
+@dataclass
+class _Run:
+    """What has been read of one run so far."""
+
+    test: str | None = None
+    launch: str = "stream"
+    placements: tuple[bool, ...] = (False, True)
+    ranks: int | None = None
+    hosts: set[str] = field(default_factory=set)
+    settings: dict[str, str] = field(default_factory=dict)
+    rows: list[Row] = field(default_factory=list)
+    dropped: int = 0
+    shares: list[int] = field(default_factory=list)  # each row's size over the call's count
+    bus_factors: list[float] = field(default_factory=list)
+    sums: bool | None = None
+    rooted: bool | None = None
+    checked: set[bool] = field(default_factory=set)  # the placements whose results were checked
+
+    @property
+    def has_timings(self) -> bool:
+        return bool(self.rows or self.dropped)
+
+    def add(self, size_bytes: int, in_place: bool, time_us: float, check: str, dtype: str) -> None:
+        if not (0 < size_bytes <= MAX_SIZE_BYTES and 0 < time_us < math.inf):
+            return
+        if check.upper() not in ("N/A", ""):
+            self.checked.add(in_place)
+            is_old_error = "e" in check and not check.startswith("1e+")
+            tolerance = _TOLERANCE.get(dtype, 0) * (self.ranks or 64) if is_old_error else 0
+            if check.endswith("*") or not float(check) <= min(tolerance, 0.999):
+                self.dropped += 1
+                return
+        self.rows.append(Row(size_bytes, in_place, time_us))
+
+
+def read_logs(path: StrPath, ranks: int, kind: Kind | None = None) -> list[Log]:
+    """The runs in one file, which must have been made on `ranks` ranks.
+
+    A run that does not name its collective is recognized by its columns, then by the file's name. `kind`
+    settles what these leave open, and passes over other runs; so are tests that are no collective.
+    """
+    lines = [_COLOUR.sub("", line[:_MAX_LINE]) for line in read_text(path).split("\n")]
+    runs = [run for run in (*_table_runs(lines), *_csv_runs(lines, path)) if run.has_timings]
+    if not runs:
+        raise InputError(
+            f"{path} has no rows of results. Give the whole output of a test such as all_reduce_perf."
+        )
+    logs, refusals = [], []
+    for run in runs:
+        try:
+            logs.append(_log(run, str(path), ranks, kind))
+        except InputError as refusal:
+            refusals.append(refusal)
+        if _ranks(run) not in (None, ranks):
+            raise InputError(
+                f"{path} was measured on {_ranks(run)} ranks, but the cluster has {ranks}. "
+                "Set --nodes or --ranks to match, or leave this log out."
+            )
+    if not logs:
+        raise refusals[0]
+    return logs
+
+
+def _table_runs(lines: list[str]) -> Iterator[_Run]:
+    run, unfinished = _Run(), None
+    for line in lines:
+        if "NCCL INFO" in line or "NCCL WARN" in line:
+            if setting := _SETTING.search(line):
+                run.settings[setting[1]] = setting[2].lower()
+            line = _without_message(line, run.hosts)
+        if row := _ROW.search(line):
+            unfinished = _read_row(run, row, line[row.end() :], run.placements)
+        elif unfinished and (rest := _REST_OF_ROW.search(line)):
+            unfinished = _read_row(run, unfinished[0], rest[0], unfinished[1])
+        else:
+            begins = "nThread" in line or "Using devices" in line or "out-of-place" in line or _test(line)
+            if begins and run.has_timings:
+                yield run
+                run = _Run(test=None if "nThread" in line or _test(line) else run.test)
+            unfinished = None if "#" in line else unfinished
+            _read_heading(run, line)
+    yield run
+
+
+def _without_message(line: str, hosts: set[str]) -> str:
+    """A message may begin in the middle of a row, with the host's name right after a number."""
+    before = re.split(r":\d+:\d+ \[\d+\]|NCCL (?:INFO|WARN)", line, maxsplit=1)[0]
+    word = before.rpartition(" ")[2]
+    cut = next((start for start in range(len(word)) if word[start:] in hosts), len(word))
+    return before[: len(before) - len(word) + cut]
+
+
+def _test(line: str) -> str | None:
+    named = _TEST.search(line) if "_perf" in line and "concluded" not in line else None
+    return named[1] if named else None
+
+
+def _read_heading(run: _Run, line: str) -> None:
+    run.test = _test(line) or run.test
+    if rank := _RANK.search(line):
+        run.hosts.add(rank[3])
+        run.ranks = max(run.ranks or 0, int(rank[1]) + 1) if rank[2] in (None, "0") else run.ranks
+    elif "nThread" in line:
+        run.launch = "graph" if re.search(r"graph: *[1-9]", line) else "stream"
+    elif "#" in line and ("in-place" in line or "out-of-place" in line):
+        run.placements = (False,) * ("out-of-place" in line) + (True,) * ("in-place" in line)
+
+
+def _read_row(
+    run: _Run, row: re.Match[str], text: str, placements: tuple[bool, ...]
+) -> tuple[re.Match[str], tuple[bool, ...]] | None:
+    """Reads the timings at the start of `text`. Returns what is still to come of this row, if anything."""
+    size_bytes, count, dtype, position = int(row[1]), int(row[2]), row[3], 0
+    run.sums, run.rooted = row[4] not in (None, "none"), row[5] not in (None, "-1")
+    if count:
+        run.shares.append(size_bytes // (count * _ELEMENT_BYTES[dtype]))
+    while placements and (timing := _TIMINGS.match(text, position)):
+        run.add(size_bytes, placements[0], float(timing[1]), timing[4], dtype)
+        if float(timing[2]) >= 10:
+            run.bus_factors.append(float(timing[3]) / float(timing[2]))
+        placements, position = placements[1:], timing.end()
+    return (row, placements) if placements else None
+
+
+def _csv_runs(lines: list[str], path: StrPath) -> Iterator[_Run]:
+    """rccl-tests writes one field more than its header names, near the start; so count from the end."""
+    runs: dict[tuple[str | None, int | None], _Run] = {}
+    names, delimiter = [], ","
+    for number, line in enumerate(lines, 1):
+        if heading := re.search(r"\bsize(?:_bytes)?\W{0,2}?([,;\t]).*\btime(?:_us)?\b", line, re.IGNORECASE):
+            delimiter = heading[1]
+            names = [re.sub(r"_bytes|_us", "", name.lower()) for name in _fields(line, delimiter)]
+        elif names and len(fields := _fields(line, delimiter)) >= len(names) > 1 and any(fields):
+            fields = [text.replace(",", ".") for text in fields]
+            cells = dict(zip(names[::-1], fields[::-1], strict=False))
+            try:
+                test = fields[names.index("collective")] if "collective" in names else None
+                ranks = int(cells["ranks"]) * int(cells.get("gpusperrank", 1)) if "ranks" in names else None
+                run = runs.setdefault((test, ranks), _Run(test=test, ranks=ranks))
+                in_place = cells.get("inplace", "0").lower() in ("1", "true")
+                size_bytes, time_us = int(float(cells["size"])), float(cells["time"])
+                run.add(size_bytes, in_place, time_us, cells.get("#wrong", ""), cells.get("type", ""))
+            except (ValueError, KeyError, OverflowError) as error:
+                raise InputError(
+                    f"{path}, line {number}: cannot read this row's size, time and check. Mend or remove it."
+                ) from error
+    yield from runs.values()
+
+
+def _fields(line: str, delimiter: str) -> list[str]:
+    return [text.strip() for text in next(csv.reader([line.replace("\0", "")], delimiter=delimiter), [])]
+
+
+def _ranks(run: _Run) -> int | None:
+    """Where the list of devices was cut off, the columns may still tell."""
+    shares = statistics.mode(run.shares) if run.shares else 1
+    if shares > 1:
+        return shares
+    factor = statistics.median(run.bus_factors) if run.bus_factors else 1
+    if run.ranks is None and run.sums and not run.rooted and 1.01 < factor < 1.92:
+        return round(2 / (2 - factor))
+    return run.ranks
+
+
+def _log(run: _Run, path: str, ranks: int, wanted: Kind | None) -> Log:
+    kinds = _named(run.test) if run.test else _by_columns(run)
+    if not kinds:
+        what = f"measures {run.test[:40]!r}" if run.test else "has the columns of a test such as sendrecv"
+        raise InputError(f"{path} {what}, an unknown collective. Give a log of one such as all_reduce_perf.")
+    if wanted and wanted not in kinds:
+        raise InputError(f"{path} measures {' or '.join(kinds)}, not {wanted}. Leave out --collective.")
+    stem = re.sub(r"[-_]", "", Path(path).name.lower())
+    settled = [wanted] if wanted else sorted((kind for kind in kinds if kind in stem), key=len)[::-1]
+    if len(kinds) > 1 and not settled:
+        raise InputError(
+            f"{path} is of an unknown collective: it could be {' or '.join(kinds)}. "
+            "Put the collective's name in the file's, or give --collective."
+        )
+    if not run.rows:
+        raise InputError(f"{path} has no rows that passed their check. Mend the run, then measure again.")
+    forced = run.settings.get("ALGO"), run.settings.get("PROTO")
+    return Log(path, (settled or kinds)[0], ranks, tuple(run.rows), run.dropped, run.launch, *forced)
+
+
+def _named(test: str) -> list[Kind]:
+    name = re.sub(r"[-_\s]", "", test.lower())
+    return [kind for kind in Kind if kind == name and kind is not Kind.ALLTOALLV]
+
+
+def _by_columns(run: _Run) -> list[Kind]:
+    """An all-to-all differs from an allgather only in that its in-place result is not checked."""
+    kinds = [kind for kind in Kind if kind is not Kind.ALLTOALLV]
+    if not run.shares:
+        return kinds
+    facts = run.sums, run.rooted, statistics.mode(run.shares) > 1
+    ruled_out = Kind.ALLTOALL if True in run.checked else Kind.ALLGATHER if run.checked else None
+    return [
+        kind for kind in kinds if (kind.reduces, kind.rooted, kind.shared_out) == facts and kind != ruled_out
+    ]

@@ -1,0 +1,150 @@
+"""Predicts the time of a plan of any format, or of the stock library."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from synth.costmodel import simulator
+from synth.costmodel.curve import Curve, launch_us
+from synth.costmodel.links import analyse_schedule
+from synth.costmodel.msccl import analyse
+from synth.costmodel.rates import ll128_is_safe
+from synth.costmodel.staged import analyse_stages
+from synth.costmodel.stock import parse_algorithm, stock_curve
+from synth.costmodel.trace import write_trace
+from synth.costmodel.traffic import require_queue_pairs
+from synth.errors import InfeasibleError, InputError
+from synth.files import StrPath, require_writable
+from synth.kinds import Kind
+from synth.planner.plan_files import AnyPlan, read_plan
+from synth.schedule import Schedule
+from synth.targets.call import Protocol
+from synth.targets.msccl.program import Program
+from synth.topology import loading
+from synth.topology.model import Cluster
+from synth.units import format_size, parse_size
+
+if TYPE_CHECKING:
+    from synth.planner.result import Plan
+
+_STOCK = ("nccl:", "rccl:")
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """The model's time for one size. Nothing in it is measured."""
+
+    size_bytes: int
+    time_us: float
+    bottleneck: str
+    assumed: tuple[str, ...]  # the constants under it that neither a fit nor a data sheet stands behind
+    warnings: tuple[str, ...]
+    simulated_us: float | None = None
+
+
+def cost(
+    cluster: Cluster | StrPath,
+    what: StrPath | Plan,
+    size: int | str | Iterable[int | str],
+    *,
+    target: str | None = None,
+    launch: str = "stream",
+    queue_pairs: int = 1,
+    simulate: bool = False,
+    trace: StrPath | None = None,
+) -> list[Prediction]:
+    """Predict a plan file, a `Plan`, or the stock library, at one size or several.
+
+    The stock library is named like `nccl:allreduce`, `nccl:allreduce:ring` or `nccl:allreduce:ring:simple`.
+    `simulate` also runs an MSCCL plan in the simulator, and `trace` writes that run for Perfetto.
+    """
+    cluster = loading.cluster(cluster)
+    sizes = [parse_size(each) for each in (size if _is_several(size) else [size])]  # type: ignore[arg-type, union-attr, list-item]
+    launch_us(cluster, launch)
+    require_queue_pairs(queue_pairs)
+    if trace is not None:
+        require_writable(trace)
+        if len(sizes) != 1:
+            raise InputError("A trace shows one run. Give exactly one size with --trace.")
+    plan, curve = _analysed(cluster, what, target, launch, queue_pairs)
+    if (simulate or trace is not None) and not isinstance(plan, Program):
+        raise InputError("The simulator runs only MSCCL XML. Give such a plan, or leave out --simulate.")
+    predictions = []
+    for size_bytes in sizes:
+        simulated_us = None
+        if isinstance(plan, Program) and (simulate or trace is not None):
+            timeline = simulator.simulate(cluster, plan, size_bytes, launch=launch, queue_pairs=queue_pairs)
+            simulated_us = timeline.time_us
+            if trace is not None:
+                write_trace(timeline, trace)
+        warnings = _warnings(cluster, plan, size_bytes, queue_pairs)
+        time_us, bottleneck = float(curve.time_us(size_bytes)), curve.bottleneck(size_bytes)
+        predictions.append(Prediction(size_bytes, time_us, bottleneck, curve.assumed, warnings, simulated_us))
+    return predictions
+
+
+def _is_several(size: object) -> bool:
+    return isinstance(size, Iterable) and not isinstance(size, str)
+
+
+def _analysed(
+    cluster: Cluster, what: StrPath | Plan, target: str | None, launch: str, queue_pairs: int
+) -> tuple[AnyPlan | None, Curve]:
+    if isinstance(what, str) and what.lower().startswith(_STOCK):
+        return None, _stock(cluster, what, launch, queue_pairs)
+    if isinstance(what, str | os.PathLike):
+        plan = read_plan(what, target, vendor=cluster.gpu.vendor)
+    elif hasattr(what, "write"):
+        with tempfile.TemporaryDirectory() as folder:
+            what.write(Path(folder, "plan"))
+            plan = read_plan(Path(folder, "plan"), target := target or what.target)
+    else:
+        raise InputError(f"Cannot price a {type(what).__name__}. Give a path, a plan, or 'nccl:allreduce'.")
+    if isinstance(plan, Schedule):
+        return plan, (analyse_stages if target == "torch" else analyse_schedule)(cluster, plan)
+    return plan, analyse(cluster, plan, launch=launch, queue_pairs=queue_pairs)
+
+
+def _stock(cluster: Cluster, name: str, launch: str, queue_pairs: int) -> Curve:
+    _, collective, algorithm, protocol, *rest = [*name.split(":"), "", ""]
+    kind = Kind.parse(collective)
+    if any(rest) or kind is Kind.ALLTOALLV:
+        raise InputError(
+            f"Cannot price {name!r}. Write nccl:COLLECTIVE[:ALGORITHM[:PROTOCOL]] with an even collective, "
+            "such as nccl:allreduce:ring:simple."
+        )
+    curve = stock_curve(
+        cluster,
+        kind,
+        algorithm=parse_algorithm(algorithm) if algorithm else None,
+        protocol=Protocol.parse(protocol) if protocol else None,
+        launch=launch,
+        queue_pairs=queue_pairs,
+    )
+    if curve is None and stock_curve(cluster, kind):
+        raise InputError(f"The stock library has no {name} on {cluster.name}. Let it choose: nccl:{kind}.")
+    if curve is None:
+        raise InfeasibleError(
+            f"The stock library cannot run {kind} on {cluster.name}: some GPUs are out of each other's reach. "
+            "Use `synth plan`, which relays."
+        )
+    return curve
+
+
+def _warnings(cluster: Cluster, plan: AnyPlan | None, size_bytes: int, queue_pairs: int) -> tuple[str, ...]:
+    warnings = []
+    if queue_pairs > 1 or (cluster.routing == "ecmp" and cluster.nodes > 1):
+        warnings.append(
+            "The effect of queue pairs and path collisions is uncalibrated: there is no public data."
+        )
+    if isinstance(plan, Program):
+        if not plan.min_bytes <= size_bytes <= (plan.max_bytes or size_bytes):
+            warnings.append(f"The runtime would not select this plan at {format_size(size_bytes)}.")
+        if plan.protocol is Protocol.LL128 and not ll128_is_safe(cluster):
+            warnings.append(f"LL128 may corrupt data on {cluster.name}.")
+    return tuple(warnings)
