@@ -7,18 +7,18 @@ fills the time that its scale-up links have left.
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from synth.arrays import Floats, Ints, positions_within
+from synth.arrays import Floats, Ints
 from synth.schedule import Schedule
 from synth.solve.uneven.lanes import Lanes
 from synth.solve.uneven.pieces import Stages, direct_schedule, reverse, staged_schedule
-from synth.solve.uneven.stages import one_to_one
+from synth.solve.uneven.stages import busiest_us, one_to_one, taper
 
 _FINEST = 1 / 1000  # of the whole time: no stage is spent on less, however large the message
+_MARGIN = 1.05  # for what the estimate of a staged exchange leaves out
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,71 +72,94 @@ def plan_exchange(
     `coarseness` gives fewer and longer stages.
     """
     direct = Exchange(lanes, counts, unit_bytes, None)
-    if len(lanes.members) == 1:
+    if len(lanes.members) == 1 or not (work := _work(lanes, counts, unit_bytes)).tile_us.any():
         return direct
-    sent, wanted, inside = _sums(lanes, counts)
-    total = sent.sum(axis=2, keepdims=True)
-    if not total.any():
-        return direct
-    rate = lanes.rate.sum(axis=2, keepdims=True)
-    share = lanes.rate / np.where(rate > 0, rate, 1)
-    port_us = unit_bytes / lanes.port_rate
-    spread_us = np.stack([sent - share * total, share * total - sent], axis=2).clip(0) * port_us
-    deliver_us = np.stack([share * (total - wanted), (1 - share) * wanted], axis=2) * port_us
-    work_us = (total * unit_bytes / np.where(rate > 0, rate, _relayed_rate(lanes)))[..., 0]
-    ends_us = spread_us.max(axis=(2, 3)), deliver_us.max(axis=(2, 3))
-    work_us = np.maximum(work_us, np.maximum(*ends_us))
-
-    launch_us = lanes.stage_us + 1.5 * lanes.members.shape[1] * lanes.message_us
-    least_us = max(work_us.sum(axis=0).max(), work_us.sum(axis=1).max())
-    waste_us = coarseness * max(launch_us, _FINEST * least_us)
-    target, busy_us = one_to_one(work_us, waste_us)
-    exposed = (ends_us[0].sum(axis=1).max() + ends_us[1].sum(axis=0).max()) / least_us
-    target, busy_us = _shorten(target, busy_us, math.sqrt(waste_us * least_us / max(exposed, 1e-9)))
-
-    domains = np.arange(len(work_us))
-    part = busy_us / np.where(busy_us > 0, work_us[domains, target], 1)
-    ports_us = np.zeros((len(target) + 2, len(domains), *inside.shape[1:]))
-    ports_us[np.arange(len(target))[:, None] + 2, target] = (
-        deliver_us[domains, target] * part[..., None, None]
-    )
-    ports_us[:-2] += spread_us[domains, target] * part[..., None, None]
-    step_us = ports_us.max(axis=(1, 2, 3))
-    step_us[1:-1] = np.maximum(step_us[1:-1], busy_us.max(axis=1))
-    inside_part, overrun_us = _fill(step_us, ports_us, inside * port_us)
-    staged_us = step_us.sum() + overrun_us + len(target) * launch_us + 2 * lanes.stage_us
-    if not force and _direct_us(lanes, counts, unit_bytes) <= staged_us:
-        return direct
-    return replace(direct, stages=Stages(target, part, inside_part))
+    cuts_us = lanes.members.shape[1] * lanes.message_us  # each stage cuts some parts in two
+    waste_us = max(lanes.stage_us + cuts_us / 4, _FINEST * busiest_us(work.tile_us))
+    stages, links_us = _stages(work, coarseness * waste_us)
+    if force:
+        return replace(direct, stages=stages)
+    talks = counts > 0
+    host_us = (talks.sum(axis=0) + talks.sum(axis=1) - 2 * talks.diagonal()).max() * lanes.message_us
+    flat_bytes, hops = counts.ravel() * float(unit_bytes), lanes.direct_us_per_byte
+    direct_us = _overlapped(lanes, len(hops), host_us, sum((hop @ flat_bytes).max() for hop in hops))
+    steps = len(stages.target) + 2 * lanes.domain_hops
+    staged_us = _overlapped(lanes, steps, 2 * host_us + steps * cuts_us, _MARGIN * links_us)
+    return direct if direct_us <= staged_us else replace(direct, stages=stages)
 
 
-def _sums(lanes: Lanes, counts: Ints) -> tuple[Floats, Floats, Floats]:
-    """Of each tile: what each place sends, and what each wants. Of each domain: [out or in, place] inside."""
-    members, own = lanes.members, np.arange(len(lanes.members))
-    padded = np.zeros((lanes.ranks + 1,) * 2)
+def _overlapped(lanes: Lanes, steps: int, host_us: float, links_us: float) -> float:
+    """The host posts one step's messages while the links carry those of the step before."""
+    return steps * lanes.stage_us + max(host_us, links_us) + min(host_us, links_us) / steps
+
+
+@dataclass(frozen=True, eq=False)
+class _Work:
+    """Busy times. A GPU's port into its domain has two directions: out, then in."""
+
+    tile_us: Floats  # [from domain, to domain]: of the tile's busiest lane or port
+    spread_us: Floats  # [from domain, to domain, direction, place]
+    deliver_us: Floats
+    inside_us: Floats  # [domain, direction, place]
+
+
+def _work(lanes: Lanes, counts: Ints, unit_bytes: int) -> _Work:
+    members, own, port_us = lanes.members, np.arange(len(lanes.members)), unit_bytes / lanes.port_rate
+    padded = np.zeros((lanes.ranks + 1,) * 2)  # the last row and column serve the places that are empty
     padded[:-1, :-1] = counts
     np.fill_diagonal(padded, 0)
     tiles = padded[members.ravel()].take(members.ravel(), axis=1).reshape(*members.shape, *members.shape)
     sent, wanted = np.einsum("aobd->abo", tiles), tiles.sum(axis=1)  # whole numbers, so exact in any order
     inside = np.stack([sent[own, own], wanted[own, own]], axis=1)
     sent[own, own] = wanted[own, own] = 0
-    return sent, wanted, inside
+
+    total, rate = sent.sum(axis=2, keepdims=True), lanes.rate.sum(axis=2, keepdims=True)
+    rate = np.where(rate > 0, rate, lanes.rate.max())  # a tile without lanes goes through a third domain
+    share = lanes.rate / rate
+    spread_us = np.stack([sent - share * total, share * total - sent], axis=2).clip(0) * port_us
+    deliver_us = np.stack([share * (total - wanted), (1 - share) * wanted], axis=2) * port_us
+    inside_us = inside * port_us
+    if lanes.pair_rate < 0.9 * lanes.port_rate:  # in a mesh, one large transfer has one link only
+        pair_us, largest = unit_bytes / lanes.pair_rate, tiles.max(axis=1)
+        spread_us = np.maximum(
+            spread_us,
+            np.minimum(spread_us, spread_us.max(axis=3, keepdims=True)[:, :, ::-1]) * (pair_us / port_us),
+        )
+        deliver_us[:, :, 1] = np.maximum(
+            deliver_us[:, :, 1], np.minimum(largest, share.max(axis=2, keepdims=True) * total) * pair_us
+        )
+        inside_us[:, 1] = np.maximum(inside_us[:, 1], largest[own, own] * pair_us)
+    tile_us = np.maximum(
+        (total * unit_bytes / rate)[..., 0], np.maximum(spread_us, deliver_us).max(axis=(2, 3))
+    )
+    return _Work(tile_us, spread_us, deliver_us, inside_us)
 
 
-def _relayed_rate(lanes: Lanes) -> float:
-    """For a tile without lanes, which goes through a third domain."""
-    return float(lanes.rate.max())
+def _stages(work: _Work, waste_us: float) -> tuple[Stages, float]:
+    """The stages, and about how long the links need for them."""
+    own = np.arange(len(work.tile_us))
 
+    def on_ports(target: Ints, busy_us: Floats) -> tuple[Floats, Floats, Floats]:
+        part = busy_us / np.where(busy_us > 0, work.tile_us[own, target], 1)
+        each = part[..., None, None]
+        return part, work.spread_us[own, target] * each, work.deliver_us[own, target] * each
 
-def _shorten(target: Ints, busy_us: Floats, longest_us: float) -> tuple[Ints, Floats]:
-    """The stages, cut to about `longest_us` and sorted: nothing hides the first spread or the last delivery."""
-    length_us = busy_us.max(axis=1)
-    cuts = np.maximum(np.rint(length_us / longest_us), 1).astype(np.int64)
-    order = np.argsort(-length_us / cuts, kind="stable")
-    stage = np.repeat(order, cuts[order])
-    each_us = (length_us / cuts)[stage, None]
-    before_us = positions_within(cuts[order])[:, None] * each_us
-    return target[stage], (busy_us[stage] - before_us).clip(0, each_us)
+    target, busy_us = one_to_one(work.tile_us, waste_us)
+    length_us = np.maximum(busy_us.max(axis=1), busy_us.max() / 4)  # a short stage can expose little
+    beside = work.inside_us.max(axis=(0, 2)) / busiest_us(work.tile_us)
+    ends = [
+        (end_us.max(axis=(1, 2, 3)) / length_us).max() for end_us in on_ports(target, busy_us)[1:]
+    ] + beside
+    target, busy_us = taper(target, busy_us, waste_us, *ends.tolist())
+
+    part, spread_us, deliver_us = on_ports(target, busy_us)
+    ports_us = np.zeros((len(target) + 2, *work.inside_us.shape))
+    ports_us[np.arange(len(target))[:, None] + 2, target] = deliver_us
+    ports_us[:-2] += spread_us
+    step_us = ports_us.max(axis=(1, 2, 3))
+    step_us[1:-1] = np.maximum(step_us[1:-1], busy_us.max(axis=1))
+    inside_part, overrun_us = _fill(step_us, ports_us, work.inside_us)
+    return Stages(target, part, inside_part), float(step_us.sum()) + overrun_us
 
 
 def _fill(step_us: Floats, ports_us: Floats, inside_us: Floats) -> tuple[Floats, float]:
@@ -147,13 +170,3 @@ def _fill(step_us: Floats, ports_us: Floats, inside_us: Floats) -> tuple[Floats,
     filled = (filled / np.minimum(filled[-1], 1)).clip(max=1)
     filled[1:] -= filled[:-1].copy()
     return filled, float(overrun_us)
-
-
-def _direct_us(lanes: Lanes, counts: Ints, unit_bytes: int) -> float:
-    talks = counts > 0
-    ends = int((talks.sum(axis=0) + talks.sum(axis=1) - 2 * talks.diagonal()).max())
-    flat = counts.ravel().astype(float)
-    return sum(
-        float((hop @ flat).max()) * unit_bytes + lanes.stage_us + ends * lanes.message_us
-        for hop in lanes.direct_us_per_byte
-    )

@@ -27,6 +27,7 @@ class Lanes:
     receiver: Ints  # [from domain, to domain, place]: the rank at the lane's far end, or -1
     rate: Floats  # [from domain, to domain, place]
     port_rate: float  # into or out of one GPU, inside a domain
+    pair_rate: float  # between two GPUs of a domain, at the least
     next_hop: Ints  # [src, dst]: `dst` itself if there is a path, else a relay
     domain_hops: int  # the most that two GPUs of one domain need
     direct_us_per_byte: tuple[csr_array, ...]  # for each hop of the direct exchange: [link, pair]
@@ -66,6 +67,7 @@ def prepare(cluster: Cluster) -> Lanes:
         receiver,
         _lane_rates(members, receiver, us_per_byte, ranks),
         (members.shape[1] - 1) / sum(inside_us) if any(inside_us) else np.inf,
+        1 / us_per_byte[np.flatnonzero(near)].max() if any(inside_us) else np.inf,
         next_hop,
         max(1, int(np.count_nonzero(inside_us))),
         hops,

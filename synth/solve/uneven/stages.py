@@ -7,9 +7,16 @@ stage here may waste about as much as a launch, and is otherwise as long as can 
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
-from synth.arrays import Bools, Floats, Ints
+from synth.arrays import Bools, Floats, Ints, positions_within
+
+
+def busiest_us(work_us: Floats) -> float:
+    """The time of the busiest sender or receiver, which no stages can beat."""
+    return float(max(work_us.sum(axis=0).max(), work_us.sum(axis=1).max()))
 
 
 def one_to_one(work_us: Floats, waste_us: float) -> tuple[Ints, Floats]:
@@ -18,21 +25,55 @@ def one_to_one(work_us: Floats, waste_us: float) -> tuple[Ints, Floats]:
     turns = (domains[1:, None] + domains) % len(domains)
     turns_us = work_us[domains, turns]
     busy = turns_us.any(axis=1)
-    least_us = max(work_us.sum(axis=0).max(), work_us.sum(axis=1).max())
-    if turns_us.max(axis=1).sum() <= least_us + waste_us * np.count_nonzero(work_us, axis=1).max():
+    if turns_us.max(axis=1).sum() <= busiest_us(work_us) + waste_us * np.count_nonzero(work_us, axis=1).max():
         return turns[busy], turns_us[busy]  # taking turns is enough where all domains like the same experts
-    left, targets, lengths = work_us.copy(), [], []
+    left, targets, lengths = np.ceil(work_us * 1024) / 1024, [], []  # exact sums, so a matching exists
     while length_us := left.max():
         sending, receiving = left.sum(axis=1), left.sum(axis=0)
-        horizon_us = max(sending.max(), receiving.max()) + waste_us
+        horizon_us = max(sending.max(), receiving.max())
         affordable = left + (horizon_us - np.maximum(sending[:, None], receiving))
         length_us = min(length_us, affordable.max(axis=0).min(), affordable.max(axis=1).min())
         target = np.array(_match(left, affordable, length_us))
-        sent = np.minimum(left[domains, target], affordable[domains, target].min())
+        sent = np.minimum(left[domains, target], affordable[domains, target].min() + waste_us)
         left[domains, target] -= sent
         targets.append(target)
         lengths.append(sent)
     return np.array(targets), np.array(lengths)
+
+
+def taper(
+    target: Ints, busy_us: Floats, waste_us: float, spread: float, deliver: float
+) -> tuple[Ints, Floats]:
+    """The stages, longest first, and cut so that the first and the last are short.
+
+    Nothing hides the first spread or the last delivery, which take the shares `spread` and `deliver` of
+    their stage's time. From each end, stages grow as fast as their neighbours can hide these.
+    """
+    order = np.argsort(-busy_us.max(axis=1), kind="stable")
+    target, busy_us = target[order], busy_us[order]
+    edges_us = np.concatenate([[0], np.cumsum(busy_us.max(axis=1))])
+    total_us = float(edges_us[-1])
+    shares = [min(max(share, 1e-3), 1) for share in (spread, deliver)]
+    lengths_us = []
+    for share in shares:  # where a shorter end would save less than its further stages cost
+        growth_us = total_us * (1 / share - 1) / 2
+        lengths_us.append(math.sqrt(growth_us**2 + waste_us * total_us / share) - growth_us)
+    marks_us = [0.0], [0.0]
+    while total_us - marks_us[0][-1] - marks_us[1][-1] > 1.5 * min(lengths_us):
+        end = int(lengths_us[1] <= lengths_us[0])
+        marks_us[end].append(marks_us[end][-1] + lengths_us[end])
+        lengths_us[end] /= shares[end]
+    marks = np.array([*marks_us[0], *(total_us - mark for mark in reversed(marks_us[1]))])
+    numbers = np.arange(len(marks))
+    edges = np.interp(edges_us, marks, numbers)
+    cuts = np.maximum(np.rint(np.diff(edges)), 1).astype(np.int64)
+    stage, nth = np.repeat(np.arange(len(cuts)), cuts), positions_within(cuts)
+    starts_us = (
+        np.interp(edges[stage] + nth * (np.diff(edges) / cuts)[stage], numbers, marks) - edges_us[stage]
+    )
+    left_us = (busy_us[stage] - (starts_us * (nth > 0))[:, None]).clip(0)
+    left_us[:-1] -= left_us[1:] * (nth[1:, None] > 0)
+    return target[stage], left_us
 
 
 def _match(left: Floats, affordable: Floats, length_us: float) -> list[int]:

@@ -1,0 +1,1 @@
+"""The step model: the latency/bandwidth frontier of a small cluster, with proofs."""

@@ -1,0 +1,107 @@
+"""Linear constraints written as arrays, for CP-SAT or for GLOP.
+
+Both solvers are reached through their thin bindings, which load in a tenth of the time of `cp_model`.
+"""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+from enum import StrEnum
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.sparse import csr_array, csr_matrix
+
+from synth.arrays import Floats, Ints
+
+_HUGE = 1 << 50
+
+
+class Status(StrEnum):
+    FEASIBLE = "feasible"
+    INFEASIBLE = "infeasible"
+    UNKNOWN = "unknown"
+
+
+class Linear:
+    """Variables that are at least zero, and bounds on weighted sums of them."""
+
+    def __init__(self) -> None:
+        self._variables: list[Floats] = [np.zeros((2, 0))]
+        self._rows: list[Floats] = [np.zeros((2, 0))]
+        self._terms: list[list[Any]] = []
+
+    def variables(self, high: ArrayLike, low: ArrayLike = 0) -> Ints:
+        """New variables, in the shape of their bounds. Those whose `high` is zero cost the solver nothing."""
+        return _append(self._variables, low, high)
+
+    def rows(self, shape: tuple[int, ...], low: ArrayLike = -np.inf, high: ArrayLike = np.inf) -> Ints:
+        """New sums, still empty."""
+        return _append(self._rows, np.broadcast_to(low, shape), high)
+
+    def add(self, rows: ArrayLike, variables: ArrayLike, weights: ArrayLike = 1) -> None:
+        """Add terms to sums. The arguments broadcast."""
+        self._terms.append([column.ravel() for column in np.broadcast_arrays(weights, rows, variables)])
+
+    def satisfy(self, budget: float, **parameters: int | bool) -> tuple[Status, Ints]:
+        """Whole values that meet all bounds, within a budget of deterministic time."""
+        from ortools.sat.python import cp_model_helper as sat
+
+        used, bounds, matrix, row_bounds = self._packed()
+        model = sat.CpModelProto()
+        for domain in bounds.T.astype(np.int64).tolist():
+            model.variables.add().domain.extend(domain)
+        starts, columns, weights = (
+            a.astype(np.int64).tolist() for a in (matrix.indptr, matrix.indices, matrix.data)
+        )
+        for row, domain in enumerate(np.clip(row_bounds.T, -_HUGE, _HUGE).astype(np.int64).tolist()):
+            linear = model.constraints.add().linear
+            linear.vars.extend(columns[starts[row] : starts[row + 1]])
+            linear.coeffs.extend(weights[starts[row] : starts[row + 1]])
+            linear.domain.extend(domain)
+        settings, solver = sat.SatParameters(), sat.SolveWrapper()
+        fixed = {"num_workers": 1, "max_deterministic_time": budget, "catch_sigint_signal": False}
+        for name, setting in (fixed | parameters).items():
+            setattr(settings, name, setting)
+        solver.set_parameters(settings)
+        with ThreadPoolExecutor(1) as pool:  # so that this thread can hear Ctrl-C
+            try:
+                response = pool.submit(solver.solve, model).result()
+            finally:
+                solver.stop_search()
+        assert response.status != sat.MODEL_INVALID, response.solution_info
+        values = np.zeros(len(used), np.int64)
+        if response.status not in (sat.OPTIMAL, sat.FEASIBLE):
+            return Status.INFEASIBLE if response.status == sat.INFEASIBLE else Status.UNKNOWN, values
+        values[used] = list(response.solution)
+        return Status.FEASIBLE, values
+
+    def minimum(self, variable: Ints) -> float:
+        """The least value that one variable can take, if values need not be whole."""
+        from ortools.linear_solver.python import model_builder_helper as lp
+
+        used, bounds, matrix, row_bounds = self._packed()
+        objective = (np.flatnonzero(used) == variable).astype(float)
+        model, solver = lp.ModelBuilderHelper(), lp.ModelSolverHelper("glop")
+        model.fill_model_from_sparse_data(*bounds, objective, *row_bounds, csr_matrix(matrix, dtype=float))
+        solver.solve(model)
+        assert solver.status() == lp.SolveStatus.OPTIMAL, solver.status()
+        return float(solver.objective_value())
+
+    def _packed(self) -> tuple[Any, Floats, csr_array, Floats]:
+        """Without the variables that are zero, and the rows that then say nothing."""
+        bounds, row_bounds = np.hstack(self._variables), np.hstack(self._rows)
+        weights, rows, variables = (np.concatenate(column) for column in zip(*self._terms, strict=True))
+        used = (bounds != 0).any(axis=0)
+        matrix = csr_array((weights, (rows, variables)), (row_bounds.shape[1], len(used)))[:, used]
+        idle = (row_bounds[0] == -np.inf) & (row_bounds[1] >= 0) & (matrix.maximum(0).sum(axis=1) == 0)
+        idle |= (row_bounds[0] <= 0) & (row_bounds[1] >= 0) & (np.diff(matrix.indptr) == 0)
+        return used, bounds[:, used], matrix[~idle], row_bounds[:, ~idle]
+
+
+def _append(bounds: list[Floats], low: ArrayLike, high: ArrayLike) -> Ints:
+    first = sum(part.shape[1] for part in bounds)
+    pair = np.array(np.broadcast_arrays(low, high), float)
+    bounds.append(pair.reshape(2, -1))
+    return np.arange(first, first + pair[0].size).reshape(pair.shape[1:])
