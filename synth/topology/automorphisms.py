@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,7 +14,6 @@ from synth.arrays import Ints, row_keys
 from synth.shifts import Shifts
 
 MAX_SEARCHED_EDGES = 20_000
-_ATTEMPTS = 4
 _SAMPLES = 64
 
 
@@ -49,6 +48,13 @@ class Graph:
         edge_image[order] = edge_order
         return edge_image
 
+    def largest_order(self) -> int:
+        """No group of shifts is larger: its order divides the number of ranks that look alike."""
+        mark = np.isin(np.arange(self.vertices), self.vertex_of_rank).astype(np.uint64)
+        for _ in range(8):
+            np.add.at(mark, self.tail, _mixed(mark[self.head] + _mixed(~self.colour.astype(np.uint64))))
+        return int(np.gcd.reduce(np.unique(mark[self.vertex_of_rank], return_counts=True)[1]))
+
     def _keys(self, tail: Ints, head: Ints) -> Ints:
         return (tail * self.vertices + head) * (int(self.colour.max(initial=0)) + 1) + self.colour
 
@@ -63,7 +69,7 @@ class Graph:
         """The vertices in the order of their marks, and the rounds after which marks tell no more apart."""
         marks, distinct, rounds = self._marks(np.arange(len(self.vertex_of_rank))), -1, 0
         best = current = next(marks)
-        while (count := np.count_nonzero(np.diff(np.sort(current)))) > distinct:
+        while (count := int(np.count_nonzero(np.diff(np.sort(current))))) > distinct:
             best, distinct, rounds, current = current, count, rounds + 1, next(marks)
         return np.argsort(best, kind="stable"), rounds
 
@@ -105,25 +111,32 @@ def confirmed(graph: Graph, grid: Ints) -> tuple[Ints, list[Ints]]:
     return np.moveaxis(grid, list(kept), range(-len(kept), 0)).reshape(-1, *shape), list(kept.values())
 
 
-def enlarged(graph: Graph, grid: Ints) -> Ints:
-    """The largest grid found by adding axes to this one, or to none. The search is seeded and bounded."""
-    if len(graph.tail) > 2 * MAX_SEARCHED_EDGES:
+def enlarged(graph: Graph, grid: Ints, tiers: Sequence[Ints]) -> Ints:
+    """The largest grid found by adding axes to this one, or to none. The search is seeded and bounded.
+
+    The first attempts add the axes that stay inside each tier's groups before those that cross them.
+    """
+    if len(grid) == 1 or len(graph.tail) > 2 * MAX_SEARCHED_EDGES:
         return grid
-    best, chance = grid, random.Random(0)
-    for attempt in range(_ATTEMPTS if grid.size <= 256 else 1):
-        found = np.arange(grid.size) if attempt else grid
-        while len(best) > 1 and len(found) > 1 and (larger := _with_axis(graph, found, chance)) is not None:
-            found = larger
+    best, chance, fewest = grid, random.Random(0), grid.size // graph.largest_order()
+    none, anywhere = np.arange(grid.size), np.zeros(grid.size, np.int64)
+    attempts = [(grid, tiers), (none, tiers), (none, ()), (none, ())]
+    for found, stages in attempts[: 4 if grid.size <= 256 else 1]:
+        for within in (*stages, anywhere):
+            while min(len(best), len(found)) > fewest:
+                if (larger := _with_axis(graph, found, within, chance)) is None:
+                    break
+                found = larger
         found = confirmed(graph, found)[0]
         best = found if len(found) < len(best) else best
     return best
 
 
-def _with_axis(graph: Graph, grid: Ints, chance: random.Random) -> Ints | None:
+def _with_axis(graph: Graph, grid: Ints, within: Ints, chance: random.Random) -> Ints | None:
     """One more axis, as long as can be: an automorphism that commutes with the shifts and fixes no orbit."""
-    generators, shifts = _centralizer(graph, grid), Shifts(grid)
+    generators, shifts = _centralizer(graph, grid, within), Shifts(grid)
     longest: list[Ints] = []
-    element = np.arange(grid.size)
+    element: Ints = np.arange(grid.size)
     for _ in range(_SAMPLES if generators else 0):
         for step in generators:
             element = step[element] if chance.random() < 0.5 else element
@@ -140,7 +153,7 @@ def _with_axis(graph: Graph, grid: Ints, chance: random.Random) -> Ints | None:
 def _free_powers(element: Ints, shifts: Shifts) -> list[Ints]:
     """The largest group of the element's powers in which all but the first move every orbit."""
     identity, orbit = np.arange(len(element)), shifts.orbit(np.arange(len(element)))
-    powers = [identity]
+    powers: list[Ints] = [identity]
     while not np.array_equal(power := element[powers[-1]], identity):
         if len(powers) == 256:
             return []
@@ -150,8 +163,8 @@ def _free_powers(element: Ints, shifts: Shifts) -> list[Ints]:
     return powers[:: next(strides)]
 
 
-def _centralizer(graph: Graph, grid: Ints) -> list[Ints]:
-    """Generators of the automorphisms that commute with the grid's shifts, as images of the ranks.
+def _centralizer(graph: Graph, grid: Ints, within: Ints) -> list[Ints]:
+    """Generators of the automorphisms that commute with the shifts and keep ranks `within` their groups.
 
     igraph colours only vertices, so each edge gets one in its middle, and each step of a shift gets two.
     """
@@ -160,7 +173,8 @@ def _centralizer(graph: Graph, grid: Ints) -> list[Ints]:
     once, ranks = graph.tail < graph.head, graph.vertex_of_rank
     middle = graph.vertices + np.arange(np.count_nonzero(once))
     edges = [(graph.tail[once], middle), (middle, graph.head[once])]
-    colours = [np.isin(np.arange(graph.vertices), ranks).astype(np.int64), 2 * grid.ndim + graph.colour[once]]
+    colours = [np.zeros(graph.vertices, np.int64), 2 * grid.ndim + graph.colour[once]]
+    colours[0][ranks] = -2 - within
     for axis in range(1, grid.ndim):
         start, end = sum(map(len, colours)) + np.arange(2 * grid.size).reshape(2, -1)
         edges += [(ranks, start), (start, end), (end, ranks[generator(grid, axis)])]

@@ -28,6 +28,16 @@ class LinkKind(IntEnum):
     NETWORK = 3
 
 
+class Tier(IntEnum):
+    """The smallest part of a machine that a link lies within. A listed graph may have more tiers."""
+
+    NODE = 0
+    LEAF = 1
+    POD = 2
+    REGION = 3
+    WORLD = 4
+
+
 @dataclass(frozen=True, eq=False)
 class Cables:
     """One row for both directions of a link: cable c is link 2c from `a` to `b`, and link 2c + 1 back."""
@@ -38,7 +48,7 @@ class Cables:
     gbs: Floats
     count: Ints  # of the physical links that the row stands for
     latency_us: Floats  # NaN where the kind's constant holds
-    tier: Ints  # 0 in a scale-up domain, 1 under a leaf, 2 in a pod, 3 in a region, 4 beyond
+    tier: Ints
 
     def __post_init__(self) -> None:
         freeze(self)

@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from synth.files import data_folder
 from synth.topology.documents import WordError, read_node, read_table, unknown
@@ -52,6 +53,12 @@ def node(name: str) -> Node:
     if (known := resolve(name)) is None:
         raise unknown("node", name, names())
     return read_node(_FOLDER / "nodes" / f"{known}.toml")
+
+
+def listing() -> list[dict[str, Any]]:
+    """One row for each node type, in JSON's types."""
+    keys = "summary", "aliases", "gpu", "gpus", "network", "nics"
+    return [{"name": name} | {key: getattr(node(name), key) for key in keys} for name in names()]
 
 
 def gpu(name: str) -> Layer:

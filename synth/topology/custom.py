@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from synth.arrays import Ints, group_rows
 from synth.topology.cables import Cables, LinkKind, listed, named, with_tiers
 from synth.topology.documents import WordError, about, unknown
 from synth.topology.hostlists import expand_hosts
-from synth.topology.network import Lane, Ports, Route, no_such_part
+from synth.topology.network import Lane, Ports, Route, Streams, no_such_part
 from synth.topology.routing import Loads, Router
 from synth.topology.schema import MAX_LINKS, MAX_SWITCHES, Fabric
 
@@ -42,32 +43,42 @@ class Custom:
     def switches_and_ports(self) -> tuple[int, int]:
         return len(self.switches), self.plugged_nics + 2 * int(self.trunks.count.sum())
 
-    def loads(self, src: Ints, dst: Ints) -> Loads:
-        """Over each pair of the ports' leaves that has a shortest path, in proportion to their rates."""
+    @property
+    def outage(self) -> Ints:
+        return np.zeros(len(self.cables), np.int64)
+
+    def streams(self, src: Ints, dst: Ints) -> Streams:
+        """Over those pairs of the ports' leaves that are the fewest hops apart."""
         live = np.flatnonzero(self.plugs.gbs > 0)
-        plugs = Loads(self.plugs.a[live], live, self.plugs.gbs[live]).matrix(
-            len(self.ports.vertex), len(self.plugs)
-        )
+        plugs = Loads.whole(self.plugs.a[live], live).matrix(len(self.ports.vertex), len(self.plugs))
         ours = Loads.of(plugs[src])
         theirs = Loads.of(plugs[dst[ours.pair]])
-        ours = ours[theirs.pair]
-        first, way = group_rows(self.plugs.b[ours.link], self.plugs.b[theirs.link])
-        ends = self.plugs.b[ours.link[first]], self.plugs.b[theirs.link[first]]
-        inner = self._router.loads(*ends).matrix(len(first), 2 * len(self.trunks))
-        hops = np.rint(inner.sum(axis=1))
-        hops = np.where((hops > 0) | (ends[0] == ends[1]), hops, np.inf)[way]
+        pair, cable = ours.pair[theirs.pair], np.array([ours.link[theirs.pair], theirs.link])
+        inner, way = self._between_leaves(cable)
+        hops = np.rint(inner.sum(axis=1))[way]
+        hops[(hops == 0) & (self.plugs.b[cable[0]] != self.plugs.b[cable[1]])] = np.inf
         fewest = np.full(len(src), MAX_SWITCHES, float)
-        np.minimum.at(fewest, ours.pair, hops)
-        best = np.flatnonzero(hops == fewest[ours.pair])
-        pair, weight = ours.pair[best], np.minimum(ours.share, theirs.share)[best]
-        share = weight / np.bincount(pair, weight)[pair]
-        middle = Loads.of(inner[way[best]])
-        middle = replace(middle, share=middle.share * share[middle.pair]).among(pair, 2 * len(self.plugs))
-        return Loads.join(
-            [Loads(pair, 2 * ours.link[best], share), Loads(pair, 2 * theirs.link[best] + 1, share), middle]
-        )
+        np.minimum.at(fewest, pair, hops)
+        best = hops == fewest[pair]
+        return Streams(pair[best], np.zeros_like(pair[best]), cable[:, best], self.plugs.gbs[cable[:, best]])
 
-    def routes(self, src_leaf: int, dst_leaf: int) -> list[Route]:
+    def loads(self, src: Ints, dst: Ints) -> Loads:
+        streams = self.streams(src, dst)
+        pair, gbs = streams.pair, streams.gbs.min(axis=0)
+        share = gbs / np.bincount(pair, gbs)[pair]
+        inner, way = self._between_leaves(streams.cable)
+        middle = Loads.of(inner[way])
+        middle = replace(middle, share=middle.share * share[middle.pair]).among(pair, 2 * len(self.plugs))
+        edges = Loads(pair, 2 * streams.cable[0], share), Loads(pair, 2 * streams.cable[1] + 1, share)
+        return Loads.join([*edges, middle])
+
+    def _between_leaves(self, plug: Ints) -> tuple[csr_array, Ints]:
+        """The shares of each distinct way between the leaves of [end, pair] plugs, and each pair's way."""
+        src, dst = self.plugs.b[plug]
+        first, way = group_rows(src, dst)
+        return self._router.loads(src[first], dst[first]).matrix(len(first), 2 * len(self.trunks)), way
+
+    def routes(self, src_leaf: int, dst_leaf: int, lane: int | None = None) -> list[Route]:
         src, dst = src_leaf - self.ports.first_switch, dst_leaf - self.ports.first_switch
         links = np.unique(self._router.loads(np.array([src]), np.array([dst])).link)
         return [self._route(src, way) for way in itertools.islice(self._ways(src, dst, links), MAX_ROUTES)]

@@ -54,6 +54,8 @@ def located(path: StrPath, text: str) -> Iterator[None]:
         lines = (n for n, line in enumerate(text.split("\n"), 1) if word.search(line.partition("#")[0]))
         line = next(lines, None) if error.word else None
         raise TopologyError(f"{path}{f', line {line}' if line else ''}: {error}") from error
+    except TopologyError as error:
+        raise TopologyError(f"{path}: {error}") from error
 
 
 def parse_description(text: str, folder: Path) -> Description:
@@ -98,7 +100,18 @@ def parse_toml(text: str) -> dict[str, Any]:
         raise WordError(
             f"Cannot read format {number!r}. Write `format = {FORMAT}`, or upgrade synth.", "format"
         )
+    if isinstance(document.get("constants"), dict):
+        document["constants"] = dict(_dotted(document["constants"]))
     return document
+
+
+def _dotted(constants: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """TOML reads `nvlink.efficiency = 1` as a table within the table, where the name has no quotes."""
+    for name, given in constants.items():
+        if isinstance(given, dict) and "." not in name:
+            yield from ((f"{name}.{rest}", value) for rest, value in given.items())
+        else:
+            yield name, given
 
 
 def format_description(description: Description) -> str:

@@ -7,30 +7,21 @@ spines of a group. Faults and source routes still see each plane and spine, as a
 from __future__ import annotations
 
 import itertools
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from synth.arrays import Floats, Ints, positions_within
-from synth.topology.cables import Cables, LinkKind
+from synth.arrays import Bools, Floats, Ints, group_rows, positions_within, runs
+from synth.topology.cables import Cables, LinkKind, Tier
 from synth.topology.documents import WordError, about
 from synth.topology.layout import Layout, lay_out
-from synth.topology.network import Lane, Ports, Route, no_such_part
+from synth.topology.network import Lane, Ports, Route, Streams
+from synth.topology.outages import lane_shares
 from synth.topology.routing import Loads
 from synth.topology.schema import MAX_LINKS, Fabric
 from synth.units import parse_rate, parse_time
-
-LEAF_TIER, POD_TIER, CORE_TIER, LONG_TIER = 1, 2, 3, 4
-
-_FAULT = re.compile(
-    r"(?:plane(?P<plane>\d{1,9})(?:/(?=.)|$))?"
-    r"(?:(?P<part>leaf|spine|pod|region)(?P<number>\d{1,9})"
-    r"(?:-(?P<peer>leaf|spine|pod|region|core)(?P<peer_number>\d{0,9}))?)?",
-    re.ASCII,
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +47,7 @@ class Generated:
         first, trunks = self.ports.first_switch, self.trunks.scaled(self.trunk_share.mean((1, 2)))
         edge = self.ports.vertex, first + self.layout.leaf_of_port, LinkKind.NETWORK, self.port_gbs.sum(1)
         inner = Cables.of(first + trunks.a, first + trunks.b, *trunks.columns[2:])
-        return Cables.join([Cables.of(*edge, self.layout.planes, tier=LEAF_TIER), inner])
+        return Cables.join([Cables.of(*edge, self.layout.planes, tier=Tier.LEAF), inner])
 
     @cached_property
     def switches(self) -> tuple[str, ...]:
@@ -84,25 +75,60 @@ class Generated:
         src, dst = src[pairs], dst[pairs]
         inner = self._trunk_loads(layout.leaf_of_port[src], layout.leaf_of_port[dst])
         edges = Loads.whole(pairs, 2 * src), Loads.whole(pairs, 2 * dst + 1)
-        return Loads.join([*edges, inner.among(pairs, 2 * len(island))])
+        loads = Loads.join([*edges, inner.among(pairs, 2 * len(island))])
+        return self._with_a_lane(loads) if self.outage.any() else loads
 
-    def routes(self, src_leaf: int, dst_leaf: int) -> list[Route]:
+    def streams(self, src: Ints, dst: Ints) -> Streams:
+        gbs = np.minimum(self.port_gbs[src], self.port_gbs[dst])
+        pair, plane = np.nonzero(gbs)
+        ends = np.array([src[pair], dst[pair]])
+        return Streams(pair, plane, ends, self.port_gbs[ends, plane])
+
+    @cached_property
+    def outage(self) -> Ints:
+        return self._outages[1]
+
+    @cached_property
+    def _outages(self) -> tuple[Bools, Ints]:
+        """Each pattern of dead [plane, spine] lanes, the first without any, and the pattern of each cable."""
+        lanes = self.layout.planes, self.layout.spines
+        patterns, outage = [np.zeros((1, *lanes), bool)], []
+        for dead in ((self.port_gbs == 0)[:, :, None], self.trunk_share == 0):
+            rows = np.flatnonzero(dead.any((1, 2)))
+            distinct, pattern = np.unique(dead[rows], axis=0, return_inverse=True)
+            outage.append(np.zeros(len(dead), np.int64))
+            outage[-1][rows] = sum(map(len, patterns)) + pattern.ravel()
+            patterns.append(np.broadcast_to(distinct, (len(distinct), *lanes)))
+        return np.concatenate(patterns), np.concatenate(outage)
+
+    def _with_a_lane(self, loads: Loads) -> Loads:
+        """Without the pairs whose links are each alive, but in no plane and at no spine all at once."""
+        patterns, outage = self._outages
+        hit = loads[(outage[loads.link // 2] > 0) & (loads.share == 1)]
+        first, _ = group_rows(hit.pair, outage[hit.link // 2])
+        pair, pattern = hit.pair[first], outage[hit.link[first] // 2]
+        doubtful = np.bincount(pair, patterns.mean((1, 2))[pattern])[pair] > 0.999
+        pair, pattern = pair[doubtful], pattern[doubtful]
+        cut = [pair[rows.start] for rows in runs(pair) if patterns[pattern[rows]].any(axis=0).all()]
+        return loads[~np.isin(loads.pair, cut)]
+
+    def routes(self, src_leaf: int, dst_leaf: int, lane: int | None = None) -> list[Route]:
         layout, ends = self.layout, np.array([src_leaf, dst_leaf]) - self.ports.first_switch
         if len(set(layout.island_of_group[layout.group_of_leaf[ends]])) > 1:
             return []
         links = self._trunk_loads(ends[:1], ends[1:], transit=False).link.tolist()
+        planes = range(layout.planes) if lane is None else [lane]
         spines = range(layout.spines if links else 1)
-        routes = [
-            self._route(ends, links, *choice) for choice in itertools.product(range(layout.planes), spines)
-        ]
-        return [route for route in routes if all(lane.gbs > 0 for lane in route.lanes)]
+        routes = [self._route(ends, links, *choice) for choice in itertools.product(planes, spines)]
+        return [route for route in routes if all(part.gbs > 0 for part in route.lanes)]
 
     def _trunk_loads(self, src: Ints, dst: Ints, *, transit: bool = True) -> Loads:
         """From leaf to leaf: up the tree, over a direct link or a common parent, and down again."""
         layout = self.layout
         parent = np.append(layout.group_of_leaf, layout.groups + layout.region_of_group) + layout.leaves
         pairs = np.flatnonzero(src != dst)
-        up, down = [], []
+        up: list[Loads] = []
+        down: list[Loads] = []
         while len(pairs):
             direct = self.trunks.between(src[pairs], dst[pairs])
             up.append(Loads.whole(pairs[direct >= 0], direct[direct >= 0]))
@@ -118,7 +144,7 @@ class Generated:
 
     def _to_global_links(self, router: Ints) -> Loads:
         """A dragonfly group's global links are spread over its routers, and so is the traffic for them."""
-        local = np.flatnonzero((self.trunks.tier == POD_TIER).repeat(2))
+        local = np.flatnonzero((self.trunks.tier == Tier.POD).repeat(2))
         weight = self.trunk_share.mean((1, 2))[local // 2]
         local, weight = local[weight > 0], weight[weight > 0]
         tail, leaves = self.trunks.tail[local], self.layout.leaves
@@ -141,7 +167,7 @@ class Generated:
         for link in links:
             trunk, first_link = link // 2, 2 * len(self.port_share)
             label = f"{name(trunks.a[trunk])}-{name(trunks.b[trunk])}"
-            if trunks.tier[trunk] != LONG_TIER:  # a long link is one lane, whatever the route
+            if trunks.tier[trunk] != Tier.WORLD:  # a long link is one lane, whatever the route
                 share = self.trunk_share[trunk, plane, spine] / (layout.planes * layout.spines)
                 lanes.append(Lane(first_link + link, prefix + label, float(trunks.gbs[trunk] * share)))
             else:
@@ -160,22 +186,7 @@ def generate(fabric: Fabric, ports: Ports, faults: Mapping[str, float]) -> Gener
         raise WordError(
             f"The fabric is past the limit of {8 * MAX_LINKS:,} lanes. Give it smaller pods.", "fabric"
         )
-    port_share = np.ones((len(ports.vertex), layout.planes))
-    trunk_share = np.ones((len(trunks), layout.planes, layout.spines))
-    for name, share in faults.items():
-        hit = _struck(layout, trunks, name)
-        if hit is None or not (hit.ports.any() or hit.trunks.any()):
-            examples = f"node0/nic0 or leaf0 to leaf{layout.leaves - 1}"
-            if layout.has_spines:
-                examples += (
-                    f", spine0 to spine{layout.groups * layout.spines - 1}, or the uplink leaf0-spine0"
-                )
-            raise no_such_part(name, examples)
-        port_share[hit.ports, hit.plane] *= share
-        trunk_share[hit.trunks > 0, hit.plane, hit.spine] *= (
-            1 - (1 - share) * hit.trunks[hit.trunks > 0, None, None]
-        )
-    return Generated(layout, ports, trunks, port_share, trunk_share)
+    return Generated(layout, ports, trunks, *lane_shares(layout, trunks, faults))
 
 
 def _trunks(layout: Layout) -> Iterator[Cables]:
@@ -185,25 +196,25 @@ def _trunks(layout: Layout) -> Iterator[Cables]:
     if layout.has_spines:
         ends = np.arange(layout.leaves), group[layout.group_of_leaf]
         yield Cables.of(
-            *ends, kind, layout.leaf_gbs / layout.leaf_ratio, layout.uplinks * planes, tier=POD_TIER
+            *ends, kind, layout.leaf_gbs / layout.leaf_ratio, layout.uplinks * planes, tier=Tier.POD
         )
     else:
         count = layout.local_links
         yield Cables.of(
-            *_all_pairs(layout.group_of_leaf), kind, count * nic_gbs, count * planes, tier=POD_TIER
+            *_all_pairs(layout.group_of_leaf), kind, count * nic_gbs, count * planes, tier=Tier.POD
         )
     if layout.has_core:
         ends = group, core[layout.region_of_group]
-        yield Cables.of(*ends, kind, layout.group_gbs, layout.group_uplinks * planes, tier=CORE_TIER)
+        yield Cables.of(*ends, kind, layout.group_gbs, layout.group_uplinks * planes, tier=Tier.REGION)
     elif layout.pods > 1:
         a, b = _all_pairs(layout.island_of_group)
         gbs, count = layout.group_gbs / (layout.pods - 1), max(1, layout.group_uplinks // (layout.pods - 1))
-        yield Cables.of(group[a], group[b], kind, gbs, count * planes, tier=CORE_TIER)
+        yield Cables.of(group[a], group[b], kind, gbs, count * planes, tier=Tier.REGION)
     if long := layout.fabric.long_link:
         a, b = _all_pairs(np.zeros(layout.regions, np.int64))
         with about("long_link"):
             gbs, latency_us = parse_rate(long.bandwidth), parse_time(long.latency)
-        yield Cables.of(core[a], core[b], kind, gbs, 1, latency_us, LONG_TIER)
+        yield Cables.of(core[a], core[b], kind, gbs, 1, latency_us, Tier.WORLD)
 
 
 def _all_pairs(label: Ints) -> tuple[Ints, Ints]:
@@ -214,61 +225,3 @@ def _all_pairs(label: Ints) -> tuple[Ints, Ints]:
         raise WordError(f"The fabric is past the limit of {MAX_LINKS:,} links. Balance its pods.", "fabric")
     later = np.arange(len(label)).repeat(earlier)
     return order[later - 1 - positions_within(earlier)], order[later]
-
-
-@dataclass(frozen=True, eq=False)
-class _Hit:
-    ports: np.ndarray
-    trunks: Floats  # how much of each trunk's lanes the part makes up
-    plane: slice
-    spine: slice
-
-
-def _struck(layout: Layout, trunks: Cables, name: str) -> _Hit | None:
-    """What the fault with this name slows."""
-    match = _FAULT.fullmatch(name)
-    if not match or not name or int(match["plane"] or 0) >= layout.fabric.planes:
-        return None
-    part, number, peer = match["part"], int(match["number"] or 0), match["peer"]
-    ours, spine = _vertices(layout, part, number)
-    leaves, touched = ours[: layout.leaves], (ours[trunks.a] | ours[trunks.b]) & (trunks.tier != LONG_TIER)
-    if peer:
-        theirs, peer_spine = _vertices(layout, peer, int(match["peer_number"] or 0))
-        touched = (ours[trunks.a] & theirs[trunks.b]) | (ours[trunks.b] & theirs[trunks.a])
-        leaves, spine = np.zeros_like(leaves), peer_spine if peer == "spine" else spine
-    elif part == "pod":
-        touched &= trunks.tier == CORE_TIER
-    weight = touched.astype(float)
-    if part == "leaf" and not peer and not layout.has_spines and leaves.any():
-        group = layout.group_of_leaf[number]  # a dragonfly's router takes its global links with it
-        own = (trunks.a == layout.leaves + group) | (trunks.b == layout.leaves + group)
-        weight[own] = 1 / np.count_nonzero(layout.group_of_leaf == group)
-    plane = slice(None)
-    if match["plane"] and layout.fabric.attachment == "split-nic":
-        plane = slice(int(match["plane"]), int(match["plane"]) + 1)
-    elif match["plane"]:
-        island = layout.island_of_group[np.append(layout.group_of_leaf, np.arange(layout.groups))]
-        inside = np.append(
-            island % layout.fabric.planes == int(match["plane"]), np.zeros(layout.regions, bool)
-        )
-        leaves, weight = leaves & inside[: layout.leaves], weight * inside[trunks.a]
-    return _Hit(leaves[layout.leaf_of_port], weight, plane, spine)
-
-
-def _vertices(layout: Layout, part: str | None, number: int) -> tuple[np.ndarray, slice]:
-    """The vertices that a name such as `spine3` stands for, and its lane among the spines."""
-    chosen = np.full(layout.leaves + layout.groups + layout.regions, part is None)
-    leaves, groups, cores = np.split(chosen, [layout.leaves, layout.leaves + layout.groups])
-    if part == "leaf":
-        leaves[number : number + 1] = True
-    elif part == "spine" and layout.has_spines:
-        group, spine = divmod(number, layout.spines)
-        groups[group : group + 1] = True
-        return chosen, slice(spine, spine + 1)
-    elif part == "pod":
-        groups[layout.pod_of_group == number] = True
-    elif part == "region":
-        cores[number : number + 1] = True
-    elif part == "core":
-        cores[:] = True
-    return chosen, slice(None)

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from synth.arrays import Floats, Ints, group_rows
-from synth.topology.cables import LinkKind, components
-from synth.topology.fabrics import POD_TIER
+from synth.topology.cables import LinkKind, Tier, components
 from synth.topology.machine import Machine
 
 _NAMES = ("node", "leaf", "pod", "region")
@@ -37,7 +36,7 @@ def vertex_groups(machine: Machine) -> list[Ints]:
     groups = []
     for tier in range(int(cables.tier.max(initial=0)) + 1):
         ends = [(cables.a[cables.tier <= tier], cables.b[cables.tier <= tier]), (own, own // size * size)]
-        if machine.network and tier >= POD_TIER:
+        if machine.network and tier >= Tier.POD:
             ends.append(machine.network.ties)
         part = components(machine.vertices, *np.hstack(ends))
         held, first = np.unique(part[machine.vertex_of_rank], return_index=True)
@@ -65,7 +64,8 @@ def levels(machine: Machine, groups: list[Ints], rates_gbs: Floats) -> tuple[Lev
         cut_gbs = np.bincount(ours[leaving], rates_gbs[leaving], int(of_rank.max()) + 1)
         capacity_gbs = np.minimum(cut_gbs, np.bincount(of_rank[first], inner.capacity_gbs))
         if len(capacity_gbs) == len(inner.capacity_gbs):
-            name = found.pop().name
+            found.pop()
+            name = name if inner.name in _NAMES[1:] else inner.name
         found.append(Level(name, of_rank, capacity_gbs))
     return tuple(found)
 
@@ -82,4 +82,4 @@ def _gpu_capacity(machine: Machine, rates_gbs: Floats) -> Floats:
     own_gbs = np.bincount(cables.tail, rates_gbs, machine.vertices)[gpu]
     nic_gbs = np.bincount(cables.tail[far], rates_gbs[far], machine.vertices)[nic]
     unwired = (nic != gpu) & ~machine.node.is_wired[machine.gpu_of_rank % machine.node.gpus]
-    return own_gbs + nic_gbs * unwired * (machine.node_of_rank.max() > 0)  # type: ignore[no-any-return]
+    return np.where(unwired & (machine.node_of_rank.max() > 0), own_gbs + nic_gbs, own_gbs)

@@ -51,7 +51,7 @@ def cluster(
         if spec.lower() == "auto":
             from synth.topology.importers import describe_this_machine
 
-            return build(_overridden(describe_this_machine(like), nodes, fabric, ranks), "auto")
+            return build(_overridden(describe_this_machine(like, nodes), nodes, fabric, ranks), "auto")
         if not re.search(r"/|\.[A-Za-z]", spec) and not os.path.lexists(spec):
             raise InputError(f"{unknown_name('cluster', spec, catalogue.names())} Or give a file, or ring:8.")
     path = Path(spec)
@@ -59,7 +59,7 @@ def cluster(
     if path.suffix != ".toml" and not _OWN_FORMAT.search(text):
         from synth.topology.importers import describe
 
-        return build(_overridden(describe([path], like), nodes, fabric, ranks), path.stem)
+        return build(_overridden(describe([path], like, nodes, text=text), nodes, fabric, ranks), path.stem)
     with located(path, text):
         return build(_overridden(parse_description(text, path.parent), nodes, fabric, ranks), path.stem)
 

@@ -97,7 +97,7 @@ class Machine:
         )
 
     def shares(self, src: Ints, dst: Ints) -> csr_array:
-        """[pair of ranks, link]: the part of each byte that the link carries. Empty where there is no path."""
+        """[pair of ranks, link]: the part of each byte that the link carries. Empty without a path."""
         src, dst = self.gpu_of_rank[src], self.gpu_of_rank[dst]
         src_node, dst_node = src // self.node.gpus, dst // self.node.gpus
         parts = [

@@ -16,8 +16,8 @@ from synth.shifts import Shifts
 from synth.topology import catalogue, grids
 from synth.topology.assembly import assemble, node_of
 from synth.topology.cables import LinkKind as LinkKind
+from synth.topology.cables import Tier
 from synth.topology.documents import about
-from synth.topology.fabrics import LONG_TIER
 from synth.topology.levels import Level as Level
 from synth.topology.levels import levels, vertex_groups
 from synth.topology.machine import Machine
@@ -179,13 +179,13 @@ class Cluster:
 
     @cached_property
     def rails_joined(self) -> bool:
-        """Whether the first node's ranks all reach another node without a relay, as far as any has a NIC."""
-        has_nic, group = self.rail_of_rank >= 0, self.healthy().levels[1:2]
-        apart = np.flatnonzero(has_nic & (group[0].group != 0)) if group else []
-        if not len(apart):
+        """Whether NICs of different rails can talk, faults aside."""
+        healthy = self.healthy()
+        if len(healthy.levels) == 1:
             return True
-        ours = np.flatnonzero(has_nic & (group[0].group == 0))
-        return bool(self.healthy().paths(ours, np.full(len(ours), apart[0])).reachable.all())
+        domain = np.where(self.rail_of_rank >= 0, healthy.levels[1].group, -1)
+        ours, theirs = np.flatnonzero(domain == 0), np.flatnonzero(domain > 0)
+        return not len(theirs) or bool(healthy.paths(ours, theirs[:1]).reachable.all())
 
     @cached_property
     def links(self) -> Links:
@@ -228,7 +228,7 @@ class Cluster:
         kind[routed] = np.maximum.reduceat(self.links.kind[shares.indices], shares.indptr[:-1][routed])
         window_bytes, one_way = np.full(len(src), np.inf), np.zeros(len(src), bool)
         if long_link := self.fabric.long_link:
-            crosses = shares @ (self.machine.cables.tier == LONG_TIER).repeat(2) > 0
+            crosses = shares @ (self.machine.cables.tier == Tier.WORLD).repeat(2) > 0
             one_way = crosses & (long_link.transport == "one-way")
             window_bytes[crosses & ~one_way] = parse_size(long_link.window)
         return Paths(
@@ -244,7 +244,8 @@ class Cluster:
         """Of each link: its rate in the largest unit that all NVLink and xGMI rates are multiples of."""
         links = self.links
         kbs = np.rint(links.nominal_gbs * 1e6).astype(np.int64) * (links.kind <= LinkKind.XGMI)
-        return kbs // max(1, int(np.gcd.reduce(kbs)))
+        multiplicity: Ints = kbs // max(1, int(np.gcd.reduce(kbs)))
+        return multiplicity
 
     def link_name(self, link: int) -> str:
         """Such as `node1/nic3 -> leaf3`."""
@@ -284,14 +285,10 @@ class Cluster:
 
     def digest(self) -> str:
         """Covers all that affects a plan: graph, faults, ranks, routing and constants. Not the name."""
-        values = {name: float(constant.value) for name, constant in self.constants.items()}
-        facts = (
-            self.gpu,
-            self.node.network,
-            self.fabric,
-            sorted(self.description.faults.items()),
-            sorted(values.items()),
-        )
+        values = sorted((name, float(constant.value)) for name, constant in self.constants.items())
+        faults = sorted((name, float(share)) for name, share in self.description.faults.items())
+        fabric = msgspec.convert(msgspec.structs.asdict(self.fabric), Fabric)  # which makes 2 and 2.0 alike
+        facts = self.gpu, self.node.network, msgspec.structs.astuple(fabric), faults, values
         digest, machine = hashlib.sha256(msgspec.json.encode(facts)), self.machine
         for column in (*machine.cables.columns, machine.vertex_of_rank, machine.rail_of_rank, self.rates_gbs):
             digest.update(np.nan_to_num(column.astype("<f8"), nan=-1).tobytes())

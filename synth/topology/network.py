@@ -47,8 +47,21 @@ class Route:
     lanes: tuple[Lane, ...]
 
 
+@dataclass(frozen=True, eq=False)
+class Streams:
+    """The ways in and out of the network for some pairs of ports: one for each plane, or pair of leaves."""
+
+    pair: Ints
+    lane: Ints  # the plane, where a NIC is split over several; otherwise 0
+    cable: Ints  # [end, stream]: from the source's port, and from the destination's, to its leaf
+    gbs: Floats  # [end, stream]: the rate of that cable's lane
+
+
 class Network(Protocol):
     """Its links are numbered from 0. Its first cables each join a port (`a`) to a leaf (`b`)."""
+
+    @property
+    def ports(self) -> Ports: ...
 
     @property
     def cables(self) -> Cables: ...
@@ -61,11 +74,18 @@ class Network(Protocol):
     def ties(self) -> tuple[Ints, Ints]:
         """Pairs of vertices that belong to one pod, although no link joins them."""
 
+    @property
+    def outage(self) -> Ints:
+        """Of each cable: a number for which of its lanes are dead, and 0 if none is."""
+
+    def streams(self, src: Ints, dst: Ints) -> Streams:
+        """From port to port, for pairs that have a path."""
+
     def loads(self, src: Ints, dst: Ints) -> Loads:
         """From port to port. A pair without a path has no rows, or has a dead link among them."""
 
-    def routes(self, src_leaf: int, dst_leaf: int) -> list[Route]:
-        """The live shortest routes between two of its vertices."""
+    def routes(self, src_leaf: int, dst_leaf: int, lane: int | None = None) -> list[Route]:
+        """The live shortest routes between two of its vertices: all, or those of one lane of the NICs."""
 
     def switches_and_ports(self) -> tuple[int, int]:
         """How many switches it takes, and how many of their ports are in use."""

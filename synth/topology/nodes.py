@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -143,9 +144,7 @@ def _rails(node: Node) -> tuple[Ints, list[tuple[int, ...]]]:
     """The rail of each GPU, and the NICs of each rail."""
     if node.gpu_nics is None:
         starts = [gpu * node.nics // node.gpus for gpu in range(node.gpus + 1)]
-        used = [
-            tuple(range(a, min(node.nics, max(a + 1, b)))) for a, b in zip(starts, starts[1:], strict=False)
-        ]
+        used = [tuple(range(a, min(node.nics, max(a + 1, b)))) for a, b in itertools.pairwise(starts)]
     else:
         used = [tuple(sorted(set(nics))) for nics in node.gpu_nics]
     rails = {nics: rail for rail, nics in enumerate(sorted(set(used) - {()}))}

@@ -64,4 +64,5 @@ def _talking(machine: Machine) -> Ints:
 
 def _merged(machine: Machine, part: Ints, src: Ints, dst: Ints) -> Ints:
     talks = np.diff(machine.shares(src, dst).indptr) > 0
-    return components(int(part.max()) + 1, part[src[talks]], part[dst[talks]])[part]
+    merged: Ints = components(int(part.max()) + 1, part[src[talks]], part[dst[talks]])[part]
+    return merged

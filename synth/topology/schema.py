@@ -96,7 +96,7 @@ class Fabric(Table, frozen=True, kw_only=True):
     nodes_per_pod: Count | None = None
     nodes_per_region: Count | None = None
     nodes_per_domain: Count | None = None  # overrides the node's
-    oversubscription: Ratio = 1  # between pods; where `nodes_per_pod` is not given, between leaves
+    oversubscription: Ratio = 1.0  # between pods; where `nodes_per_pod` is not given, between leaves
     leaf_oversubscription: Ratio | None = None
     spines: Annotated[int, Meta(ge=1, le=MAX_SWITCHES)] | None = None  # in each pod and plane
     radix: Annotated[int, Meta(ge=4, le=MAX_SWITCHES)] = 64

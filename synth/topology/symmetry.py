@@ -39,11 +39,11 @@ def find_symmetry(machine: Machine, tiers: Sequence[Ints], guess: Ints | None) -
 def _graph(machine: Machine) -> Graph:
     """The links, then edges for all else that decides a path: a GPU's node and NIC, and a router's pod."""
     cables, gpus = machine.cables, machine.vertex_of_rank
-    figures = (np.unique(column, return_inverse=True)[1] for column in (cables.gbs, cables.latency_us))
-    ends, colours = (
-        [(cables.a, cables.b)],
-        [3 + group_rows(cables.kind, cables.count, cables.tier, *figures)[1]],
-    )
+    figures = [np.unique(column, return_inverse=True)[1] for column in (cables.gbs, cables.latency_us)]
+    if machine.network:
+        figures.append(np.pad(machine.network.outage, (machine.first_network_link // 2, 0)))
+    ends = [(cables.a, cables.b)]
+    colours = [3 + group_rows(cables.kind, cables.count, cables.tier, *figures)[1]]
     if machine.network:
         has_nic = machine.rail_of_rank >= 0
         ends += [(gpus, machine.vertices + machine.host_of_rank), machine.network.ties]
@@ -58,7 +58,7 @@ def _searched(graph: Graph, tiers: Sequence[Ints]) -> Ints:
     """The best grid for a graph of any shape, with the axes that cross the outer tiers first."""
     ranks = len(graph.vertex_of_rank)
     guess = _stacked(list(np.arange(ranks)[:, None]), [0] * ranks, tiers)
-    grid = enlarged(graph, confirmed(graph, guess)[0])
+    grid = enlarged(graph, confirmed(graph, guess)[0], tiers)
     crossed = {a: sum(bool(np.any(t[generator(grid, a)] != t)) for t in tiers) for a in range(1, grid.ndim)}
     return grid.transpose(0, *sorted(crossed, key=lambda axis: -crossed[axis]))
 
@@ -66,7 +66,7 @@ def _searched(graph: Graph, tiers: Sequence[Ints]) -> Ints:
 def _node_grids(machine: Machine, graph: Graph) -> tuple[list[Ints], list[Hashable]]:
     """For each node with ranks: their grid, and a value that only nodes alike in ranks and faults share."""
     order = np.argsort(machine.gpu_of_rank)
-    nodes = [order[rows] for rows in runs(machine.host_of_rank[order])]
+    nodes: list[Ints] = [order[rows] for rows in runs(machine.host_of_rank[order])]
     members = [(machine.gpu_of_rank[ranks] % machine.node.gpus).tobytes() for ranks in nodes]
     cables, hosts = machine.cables, machine.host_of_rank[[ranks[0] for ranks in nodes]].tolist()
     rate_gbs = np.bincount(cables.tail, cables.gbs.repeat(2), machine.vertices)[: machine.first_switch]
