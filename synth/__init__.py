@@ -12,7 +12,16 @@ from synth.errors import InfeasibleError, InputError, LimitError, SynthError, To
 from synth.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    pass
+    from synth.costmodel.calibration import Calibration, calibrate
+    from synth.launch.setup import Setup, init
+    from synth.planner.costing import Prediction, cost
+    from synth.planner.planning import plan
+    from synth.planner.result import Plan
+    from synth.planner.verifying import Verdict, verify
+    from synth.topology.loading import cluster
+    from synth.topology.model import Cluster
+    from synth.tuning.bundle import Bundle, tune
+    from synth.tuning.lookups import Config, lookup
 
 _HOMES = {
     "cluster": "synth.topology.loading",
@@ -34,14 +43,29 @@ _HOMES = {
 }
 
 __all__ = [
+    "Bundle",
+    "Calibration",
+    "Cluster",
+    "Config",
     "InfeasibleError",
     "InputError",
     "LimitError",
+    "Plan",
+    "Prediction",
+    "Setup",
     "SynthError",
     "TopologyError",
+    "Verdict",
     "VerificationError",
+    "calibrate",
+    "cluster",
+    "cost",
+    "init",
+    "lookup",
+    "plan",
+    "tune",
+    "verify",
 ]
-__all__ += _HOMES
 
 if not TYPE_CHECKING:
 

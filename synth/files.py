@@ -50,7 +50,11 @@ def read_bytes(path: StrPath, limit_bytes: int = MAX_TEXT_BYTES) -> bytes:
 
 def read_text(path: StrPath, limit_bytes: int = MAX_TEXT_BYTES) -> str:
     """The text of a file with `\\n` line ends, whatever its encoding mark and line ends were."""
-    content = read_bytes(path, limit_bytes)
+    return decode_text(read_bytes(path, limit_bytes))
+
+
+def decode_text(content: bytes) -> str:
+    """UTF-8, UTF-16 with its mark, or else Windows' code page. Lines end in `\\n`."""
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         text = content.decode("utf-16", errors="replace")
     else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -13,6 +14,8 @@ from synth.units import format_size, format_time
 
 if TYPE_CHECKING:
     from synth.planner.result import Plan
+
+_STAGES_SHOWN = 12
 
 
 @click.command("plan")
@@ -39,6 +42,17 @@ if TYPE_CHECKING:
 )
 @click.option("--max-size", metavar="SIZE", help="The largest.  [default: just under twice its size]")
 @click.option("--max-scratch", metavar="SIZE", help="The most scratch memory that a GPU may need.")
+@click.option("--hints", metavar="FILE", help="Under pinned routing: where to write each connection's route.")
+@click.option(
+    "--matrix", metavar="FILE", help="For alltoallv: bytes from rank to rank, as CSV, TSV, JSON or .npy."
+)
+@click.option(
+    "--token-bytes", metavar="SIZE", help="The matrix counts tokens of this size, from rank to expert."
+)
+@click.option(
+    "--expert-placement", metavar="FILE", help="The rank of each expert.  [default: in equal blocks]"
+)
+@click.option("--combine", is_flag=True, help="Plan the way back of the matrix.")
 @options.ideal
 @options.effort
 @click.option(
@@ -53,6 +67,7 @@ def command(
     nodes: int | None,
     fabric: str | None,
     ranks: str | None,
+    hints: str | None,
     explain: bool,
     as_json: bool,
     **request: Any,
@@ -63,13 +78,19 @@ def command(
     Example:
       synth plan ndv4 alltoall --nodes 4 --fabric rail-only --size 1MB -o a2a.xml
     """
-    if output is not None:
-        require_writable(output)
+    for path in (output, hints):
+        if path is not None:
+            require_writable(path)
     with progress("Planning") as report:
         import synth
+        from synth.solve.pinning import require_pinned
 
         machine = synth.cluster(cluster, nodes=nodes, fabric=fabric, ranks=ranks)
+        if hints is not None:
+            require_pinned(machine)
         plan = synth.plan(machine, collective, progress=report, **request)
+        if hints is not None:
+            plan.write_hints(hints)
         if output is not None:
             report("Writing", None)
             plan.write(output)
@@ -78,36 +99,53 @@ def command(
     if as_json:
         print_json(plan.to_dict(explain=explain) | {"path": output})
         return
-    _print_plan(plan, machine.name, "RCCL" if machine.gpu.vendor == "amd" else "NCCL", output)
+    placement = "in place" if plan.in_place else "out of place"
+    size = format_size(plan.size_bytes)
+    click.echo(f"{plan.collective} of {size} on {machine.name}, {plan.ranks} GPUs, {placement}\n")
+    library = "RCCL" if machine.gpu.vendor == "amd" else "NCCL"
+    written = f", and written to {output}" if output else ""
+    verified = "Verified", f"for {plan.target}{written}"
+    print_table([*_shape(plan), *_times(plan, library), *_conditions(plan), verified])
     if explain:
         _print_candidates(plan)
 
 
-def _print_plan(plan: Plan, cluster: str, library: str, output: str | None) -> None:
-    placement = "in place" if plan.in_place else "out of place"
-    click.echo(
-        f"{plan.collective} of {format_size(plan.size_bytes)} on {cluster}, {plan.ranks} GPUs, {placement}\n"
-    )
-    shape = [plan.algorithm, f"{plan.steps} hop{'s' * (plan.steps != 1)}", plan.protocol]
-    shape += [f"{plan.thread_blocks} thread blocks"] if plan.thread_blocks else []
+def _shape(plan: Plan) -> Iterator[tuple[str, str]]:
+    blocks = plan.thread_blocks and f"{plan.thread_blocks} thread blocks"
+    hops = f"{plan.steps} hop{'s' * (plan.steps != 1)}"
+    yield "Algorithm", ", ".join(part for part in (plan.algorithm, hops, plan.protocol, blocks) if part)
+    for place, stage in enumerate(plan.stages[:_STAGES_SHOWN]):
+        yield "" if place else "Stages", str(stage)
+    if len(plan.stages) > _STAGES_SHOWN:
+        yield "", f"and {len(plan.stages) - _STAGES_SHOWN} more"
+    if port := plan.details.get("hottest_port"):
+        yield "Hottest port", port["name"]
+        for when in ("before", "after"):
+            senders = port[f"senders_{when}"]
+            load = format_size(port[f"load_{when}_bytes"])
+            yield "", f"{when}: {load} from {senders} sender{'s' * (senders != 1)} at once"
+
+
+def _times(plan: Plan, library: str) -> Iterator[tuple[str, str]]:
+    yield "Predicted time", f"{format_time(plan.time_us)}, held back by {plan.bottleneck}"
     gap = "" if plan.gap is None else f" (the plan is {plan.gap:.0%} above it)"
-    rows = [("Algorithm", ", ".join(filter(None, shape)))]
-    rows += [("" if place else "Stages", str(stage)) for place, stage in enumerate(plan.stages[:12])]
-    rows += [("", f"and {len(plan.stages) - 12} more")] if len(plan.stages) > 12 else []
-    rows += [
-        ("Predicted time", f"{format_time(plan.time_us)}, held back by {plan.bottleneck}"),
-        ("Lower bound", format_time(plan.bound_us) + gap),
-        (f"{library}, predicted", _against_baseline(plan, library)),
-        (
-            "Serves",
-            f"{plan.min_bytes} to {plan.max_bytes} bytes, in multiples of {plan.multiple_of_elements} elements",
-        ),
-    ]
-    rows += [("Scratch", f"{format_size(plan.scratch_bytes)} on each GPU")] if plan.scratch_bytes else []
-    rows += [("Assumed", ", ".join(plan.assumed))] if plan.assumed else []
-    rows += [("Search", "stopped early: this is the best plan so far")] if plan.stopped else []
-    rows += [("Verified", f"for {plan.target}" + (f", and written to {output}" if output else ""))]
-    print_table(rows)
+    yield "Lower bound", format_time(plan.bound_us) + gap
+    if "direct_us" in plan.details:
+        yield "Direct, predicted", format_time(plan.details["direct_us"])
+    else:
+        yield f"{library}, predicted", _against_baseline(plan, library)
+
+
+def _conditions(plan: Plan) -> Iterator[tuple[str, str]]:
+    if plan.thread_blocks:
+        sizes = f"{plan.min_bytes} to {plan.max_bytes} bytes"
+        yield "Serves", f"{sizes}, in multiples of {plan.multiple_of_elements} elements"
+    if plan.scratch_bytes:
+        yield "Scratch", f"{format_size(plan.scratch_bytes)} on each GPU"
+    if plan.assumed:
+        yield "Assumed constants", ", ".join(plan.assumed)
+    if plan.stopped:
+        yield "Search", "stopped early: this is the best plan so far"
 
 
 def _against_baseline(plan: Plan, library: str) -> str:

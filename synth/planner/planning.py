@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-import math
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 from synth import dsl
 from synth.costmodel.stock import stock_curve
-from synth.errors import InfeasibleError, InputError, unknown_name
+from synth.errors import InfeasibleError, InputError, LimitError, unknown_name
 from synth.files import StrPath
 from synth.kinds import Kind
-from synth.planner.backend import backend_for
+from synth.planner.backend import Realization, backend_for
+from synth.planner.matrices import Table
 from synth.planner.result import Plan, plan_of
 from synth.planner.search import Progress, Search
+from synth.planner.uneven import plan_uneven
 from synth.schedule import Schedule
 from synth.solve.baselines import BASELINES
+from synth.solve.budget import Effort
+from synth.solve.pinning import pin
 from synth.solve.sketch import Sketch, read_sketch
 from synth.targets.call import TARGETS, Call, Protocol
 from synth.topology import loading
@@ -43,6 +47,10 @@ def plan(
     min_size: int | str | None = None,
     max_size: int | str | None = None,
     max_scratch: int | str | None = None,
+    matrix: Table | None = None,
+    token_bytes: int | str | None = None,
+    expert_placement: Table | None = None,
+    combine: bool = False,
     ideal: bool = False,
     effort: str = "normal",
     time_limit: float | None = None,
@@ -55,23 +63,39 @@ def plan(
     """
     machine = loading.cluster(cluster).ideal() if ideal else loading.cluster(cluster)
     kind = Kind.parse(collective)
-    root = _checked_root(machine, kind, root)
-    limits = read_sketch(sketch) if sketch is not None else None
-    if limits:
-        limits.check(machine, kind, root)
-    element = parse_dtype(dtype)
+    max_scratch_bytes = None if max_scratch is None else parse_size(max_scratch, allow_zero=True)
+    if kind is Kind.ALLTOALLV:
+        _refuse(kind, size=size, root=root, algorithm=algorithm, protocol=protocol, sketch=sketch)
+        _refuse(kind, min_size=min_size, max_size=max_size, in_place=in_place or None)
+        return plan_uneven(
+            machine,
+            matrix,
+            target=checked_target(machine, target or "torch"),
+            token_bytes=token_bytes,
+            expert_placement=expert_placement,
+            combine=combine,
+            max_scratch_bytes=max_scratch_bytes,
+            effort=Effort.named(effort).name,
+        )
+    _refuse(
+        kind,
+        matrix=matrix,
+        token_bytes=token_bytes,
+        expert_placement=expert_placement,
+        combine=combine or None,
+    )
     call = Call(
         checked_target(machine, target),
-        *_sizes(machine, kind, element, size, min_size, max_size),
-        dtype=element,
+        *_sizes(machine, kind, parse_dtype(dtype), size, min_size, max_size),
+        dtype=parse_dtype(dtype),
         in_place=kind is not Kind.ALLTOALL if in_place is None else in_place,
         protocol=None if protocol is None else Protocol.parse(protocol),
-        max_scratch_bytes=None if max_scratch is None else parse_size(max_scratch, allow_zero=True),
-        max_blocks=limits.max_blocks if limits else None,
-        max_channels=limits.max_channels if limits else None,
+        max_scratch_bytes=max_scratch_bytes,
     )
-    if time_limit is not None and not 0 < time_limit < math.inf:
-        raise InputError(f"The time limit {time_limit} is not positive. Give seconds, such as 10.")
+    root, limits = _checked_root(machine, kind, root), None if sketch is None else read_sketch(sketch)
+    if limits:
+        limits.check(machine, kind, root)
+        call = replace(call, max_blocks=limits.max_blocks, max_channels=limits.max_channels)
     search = Search(
         machine, kind, root=root, effort=effort, sketch=limits, time_limit_s=time_limit, progress=progress
     )
@@ -100,17 +124,32 @@ def _searched(search: Search, call: Call, algorithm: Source | None) -> Plan:
             f"The runtime ignores the root: it runs this plan, whose root is rank {solver.root}, for every "
             f"{solver.kind} of a matching size. Load it only in a job that uses no other root."
         )
+    winner = outcome.winner
+    if cluster.routing == "pinned":
+        try:
+            winner = _priced_as_pinned(cluster, call, winner)
+        except LimitError as error:
+            warnings.append(f"{error} The prediction assumes that they are spread evenly.")
     baseline = stock_curve(cluster, solver.kind)
     return plan_of(
         cluster,
         call,
-        outcome.winner,
+        winner,
         bound_us=solver.bound_us_per_byte * call.size_bytes,
         baseline_us=baseline and float(baseline.time_us(call.size_bytes)),
         warnings=warnings,
         candidates=outcome.candidates,
         stopped=search.stopped,
     )
+
+
+def _priced_as_pinned(cluster: Cluster, call: Call, winner: Realization) -> Realization:
+    """Whole connections on single routes spread less evenly than the search assumed."""
+    pinned = pin(cluster, winner.schedule).cluster
+    if (pinned.rates_gbs == cluster.rates_gbs).all():
+        return winner
+    again = backend_for(call.target).realize(pinned, winner.schedule, call, winner.lowering)
+    return replace(winner, curve=again.curve)
 
 
 def _given(search: Search, call: Call, algorithm: Source) -> Schedule:
@@ -146,9 +185,15 @@ def _require_within(sketch: Sketch | None, cluster: Cluster, schedule: Schedule)
         raise InfeasibleError("The algorithm does not have the sketch's chunk count. Drop one of the two.")
 
 
+def _refuse(kind: Kind, **options: object) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise InputError(f"{kind} takes no --{name.replace('_', '-')}. Leave it out.")
+
+
 def _checked_root(cluster: Cluster, kind: Kind, root: int | None) -> int:
-    if root is not None and not kind.rooted:
-        raise InputError(f"{kind} has no root. Leave the root out.")
+    if not kind.rooted:
+        _refuse(kind, root=root)
     if root is not None and root not in range(cluster.ranks):
         raise InputError(f"The root {root!r} is no rank. Choose one from 0 to {cluster.ranks - 1}.")
     return int(root or 0)

@@ -68,6 +68,13 @@ class Plan:
         with replacing(path) as stream:
             self._realization.write(stream)
 
+    def write_hints(self, path: StrPath) -> None:
+        """Write the plane and spine of each connection. The cluster's routing must be `pinned`."""
+        from synth.solve.pinning import pin, require_pinned
+
+        require_pinned(self._cluster)
+        pin(self._cluster, self._realization.schedule).write(path)
+
     def to_dict(self, *, explain: bool = False) -> dict[str, Any]:
         """What `synth plan --json` prints."""
         names = [each.name for each in fields(self) if each.repr and each.name != "details"]

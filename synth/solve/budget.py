@@ -10,11 +10,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from synth.errors import unknown_name
+from synth.errors import InputError, unknown_name
 
 
 @dataclass(frozen=True)
 class Effort:
+    name: str
     pricing_rounds: int  # of column generation
     choice_seconds: float  # of CP-SAT's deterministic time, for each choice
     reroutes: int  # tried in one rebalancing
@@ -30,9 +31,9 @@ class Effort:
 
 
 EFFORTS = {
-    "low": Effort(40, 0.01, 500, 0.05, 2, 2),
-    "normal": Effort(200, 0.05, 3000, 0.008, 5, 4),
-    "high": Effort(1000, 1.0, 30000, 0.002, 12, 12),
+    "low": Effort("low", 40, 0.01, 500, 0.05, 2, 2),
+    "normal": Effort("normal", 200, 0.05, 3000, 0.008, 5, 4),
+    "high": Effort("high", 1000, 1.0, 30000, 0.002, 12, 12),
 }
 
 
@@ -40,17 +41,15 @@ class Stop:
     """The only clock in a search: a time limit, or Ctrl-C."""
 
     def __init__(self, limit_s: float | None = None) -> None:
+        if limit_s is not None and not 0 < limit_s < math.inf:
+            raise InputError(f"The time limit {limit_s} is not a positive number. Give seconds, such as 10.")
         self._deadline = math.inf if limit_s is None else time.monotonic() + limit_s
         self.cut_short = False
         """Whether any work was skipped, so that the result depends on the clock."""
 
-    @property
-    def seconds_left(self) -> float:
-        return max(0.0, self._deadline - time.monotonic())
-
     def due(self) -> bool:
         """Whether to skip the next piece of optional work."""
-        self.cut_short = self.cut_short or self.seconds_left == 0
+        self.cut_short = self.cut_short or time.monotonic() >= self._deadline
         return self.cut_short
 
     @contextmanager
