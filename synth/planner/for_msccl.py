@@ -9,14 +9,14 @@ from functools import cached_property, lru_cache, partial
 import msgspec
 import numpy as np
 
-from synth.arrays import Bools, Ints, group_rows
+from synth.arrays import group_rows
 from synth.costmodel.msccl import analyse
 from synth.costmodel.rates import ll128_is_safe
 from synth.errors import InputError, LimitError
 from synth.kinds import Kind
 from synth.planner.backend import Lowering, Realization
 from synth.planner.msccl_guesses import Guess, guesses
-from synth.planner.msccl_outline import Outline, outline
+from synth.planner.msccl_outline import Outline, link_kinds, outline
 from synth.schedule import Schedule
 from synth.targets.call import Call, Protocol
 from synth.targets.msccl.limits import LIMITS
@@ -105,7 +105,9 @@ def _frugal(subject: _Subject, room: Room, protocols: list[Protocol]) -> Realiza
     ):
         blocks = room.blocks if subject.schedule.collective.ranks == 1 else 0
         try:
-            return subject.realize(Parameters(protocol, 1, blocks, 1, count, sharing, helpers=False), room)
+            return subject.realize(
+                Parameters(protocol, blocks=blocks, count=count, sharing=sharing, helpers=False), room
+            )
         except LimitError as refusal:
             refusals.append(refusal)
     raise refusals[1]
@@ -120,7 +122,7 @@ class _Subject:
 
     @cached_property
     def lowerer(self) -> Lowerer:
-        return Lowerer(self.schedule, partial(_far, self.cluster))
+        return Lowerer(self.schedule, lambda src, dst: link_kinds(self.cluster, src, dst) == LinkKind.NETWORK)
 
     @cached_property
     def outline(self) -> Outline:
@@ -188,9 +190,3 @@ def _subject(cluster: Cluster, schedule: Schedule) -> _Subject:
     """Sweeps over sizes lower the same schedules again and again. Large ones are not worth their memory."""
     small = len(schedule.moves) * schedule.symmetry.order <= 1 << 16
     return (_remembered_subject if small else _Subject)(cluster, schedule)
-
-
-def _far(cluster: Cluster, src: Ints, dst: Ints) -> Bools:
-    first, pair = group_rows(src, dst)
-    far: Bools = cluster.paths(src[first], dst[first]).kind == LinkKind.NETWORK
-    return far[pair]

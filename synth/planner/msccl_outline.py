@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.sparse import csr_array
 
-from synth.arrays import Floats, Ints, group_rows
+from synth.arrays import Bools, Floats, Ints, group_rows, runs
 from synth.collective import EVERY, Collective
-from synth.costmodel.rates import by_kind
+from synth.costmodel.rates import message_us
 from synth.costmodel.traffic import route
 from synth.schedule import Moves, Schedule
 from synth.topology.model import Cluster
@@ -17,26 +17,26 @@ from synth.topology.model import Cluster
 
 @dataclass(frozen=True, eq=False)
 class Outline:
-    """One row for the transfers of a step over one kind of link. Like rows are listed once.
+    """Tables of [step, kind of link, 1]. Like steps are listed once, and the last axis is for candidates.
 
-    Counts are those of the busiest rank, and of its average transfer.
+    Counts are those of the busiest rank, and of its average transfer. Where a step has no transfer
+    of a kind, it has no peers.
     """
 
-    repeats: Floats
-    kind: Floats
+    repeats: Floats  # [step, 1, 1]
+    kind: Ints  # [kind, 1]
+    laps: Floats  # [kind, 1]: the most hops of this kind in one chain
+    total_wire_us: Floats  # [kind, 1]: as `wire_us`, over all steps
     peers: Floats
-    chunks: Floats
-    runs: Floats  # stretches that are contiguous at both ends
-    sliced_runs: Floats  # the same once chunks are sliced
     operands: Floats  # the most that arrive for one sum; 0 for copies
-    forwarded: Floats  # the share of its chunks that the sender did not start with
-    visits: Floats  # in how many steps the connection is used
-    connection_chunks: Floats  # what it carries in all of them
-    critical: Floats  # 1 for the farthest row of its step, which stands for the step in a chain
     latency_us: Floats
     wire_us: Floats  # of the busiest link, per byte of a chunk
     port_us: Floats  # of the busiest port, if each transfer is one message
-    total_wire_us: Floats  # as `wire_us`, over all steps on this kind of link
+    chunks: Floats
+    runs: Floats  # stretches that are contiguous at both ends
+    sliced_runs: Floats  # the same once chunks are sliced
+    visits: Floats  # in how many steps the connection is used
+    connection_chunks: Floats  # what it carries in all of them
 
 
 def outline(cluster: Cluster, schedule: Schedule) -> Outline:
@@ -48,74 +48,82 @@ def outline(cluster: Cluster, schedule: Schedule) -> Outline:
     lead, pair = group_rows(src, dst)
     carried = np.bincount(pair, chunks)
     routes = route(cluster, src[lead], dst[lead], carried, symmetric=symmetric)
-    kind = routes.paths.kind[pair]
-    top, row = group_rows(moves.step[first], kind)
+    steps, step = np.unique(moves.step[first], return_inverse=True)
+    kinds, kind = np.unique(routes.paths.kind[pair], return_inverse=True)
+    cell, cells = step * len(kinds) + kind, len(steps) * len(kinds)
 
     def mean(column: Floats | Ints) -> Floats:
-        return np.bincount(row, column) / np.bincount(row)
+        return np.bincount(cell, column, cells) / np.maximum(np.bincount(cell, minlength=cells), 1)
 
-    def busiest(group: Ints, weight: Floats | Ints, onto: csr_array, cost: Floats) -> Floats:
-        load: Floats = (csr_array((weight * 1.0, (group, pair))) @ onto * cost).max(axis=1).toarray().ravel()
-        return load
+    def busiest(group: Ints, groups: int, weight: Ints, onto: csr_array, cost: Floats) -> Floats:
+        load = csr_array((weight * 1.0, (group, pair)), (groups, len(lead))) @ onto * cost
+        return np.ravel(load.max(axis=1).toarray())
 
-    wire_us, critical = routes.us_per_byte(cluster), np.diff(moves.step[first[top]], append=-1) != 0
-    columns = (
-        kind[top],
-        _most(row, src),
-        mean(chunks),
-        *(
-            mean(np.bincount(transfer, _breaks(schedule.collective, moves, transfer, cut)))
-            for cut in (False, True)
-        ),
-        _operands(schedule, moves.step[first[top]]) * (np.bincount(row, moves.reduces[first]) > 0),
-        mean(np.bincount(transfer, _forwards(schedule.collective, moves)) / chunks),
-        mean(np.bincount(pair)[pair]),
-        mean(carried[pair]),
-        critical,
-        mean(routes.paths.latency_us[pair]),
-        busiest(row, chunks, routes.load, wire_us),
-        busiest(
-            row,
-            np.ones(len(row)),
-            routes.messages,
-            by_kind(cluster, "message_us")[cluster.links.kind[routes.links]],
-        ),
-        busiest(kind, chunks, routes.load, wire_us)[kind[top]],
+    wire_us, port_us = routes.us_per_byte(cluster), message_us(cluster, 1)[cluster.links.kind[routes.links]]
+    chain = schedule.by_chunk
+    hop = np.searchsorted(kinds, link_kinds(cluster, chain.src, chain.dst))
+    summed = (np.searchsorted(steps, chain.step) * len(kinds) + hop, chain.dst, chain.chunk)
+    breaks = (_breaks(schedule.collective, moves, transfer, sliced) for sliced in (False, True))
+    counts = (
+        chunks,
+        *(np.bincount(transfer, each) for each in breaks),
+        np.bincount(pair)[pair],
+        carried[pair],
     )
-    table, repeats = np.unique(np.column_stack(columns), axis=0, return_counts=True)
-    return Outline(repeats * 1.0, *table.T)
+    columns = (
+        _commonest(cells, cell, src),
+        _commonest(cells, *(column[chain.reduces] for column in summed)),
+        mean(routes.paths.latency_us[pair]),
+        busiest(cell, cells, chunks, routes.load, wire_us),
+        busiest(cell, cells, np.ones_like(cell), routes.messages, port_us),
+        *(np.maximum(mean(count), 1) for count in counts),
+    )
+    table, repeats = np.unique(np.column_stack(columns).reshape(len(steps), -1), axis=0, return_counts=True)
+    return Outline(
+        repeats.reshape(-1, 1, 1).astype(np.float32),
+        kinds[:, None],
+        _laps(chain, hop[:, None] == np.arange(len(kinds)))[:, None],
+        busiest(kind, len(kinds), chunks, routes.load, wire_us)[:, None].astype(np.float32),
+        *np.moveaxis(table.reshape(len(table), len(kinds), -1, 1).astype(np.float32), 2, 0),
+    )
 
 
-def _most(group: Ints, *columns: Ints) -> Ints:
+def link_kinds(cluster: Cluster, src: Ints, dst: Ints) -> Ints:
+    """The farthest `LinkKind` between each pair of ranks."""
+    first, pair = group_rows(src, dst)
+    return cluster.paths(src[first], dst[first]).kind[pair]
+
+
+def _commonest(groups: int, group: Ints, *columns: Ints) -> Ints:
     """Of each group, how often its commonest row occurs."""
     first, same = group_rows(group, *columns)
-    most = np.zeros(int(group.max()) + 1, np.int64)
+    most = np.zeros(groups, np.int64)
     np.maximum.at(most, group[first], np.bincount(same))
     return most
 
 
-def _operands(schedule: Schedule, step: Ints) -> Ints:
-    moves = schedule.by_chunk
-    steps, place = np.unique(moves.step, return_inverse=True)
-    return _most(place, moves.dst, moves.chunk)[np.searchsorted(steps, step)]
+def _laps(moves: Moves, counted: Bools) -> Floats:
+    """For each column of `counted`, the most of those moves in one chain."""
+    _, slot = group_rows(np.tile(moves.chunk, 2), np.concatenate([moves.src, moves.dst]))
+    source, target = np.split(slot, 2)
+    depth = np.zeros((counted.shape[1], int(slot.max()) + 1), np.float32)
+    for rows in runs(moves.step):
+        for kind, reached in enumerate(depth):
+            np.maximum.at(reached, target[rows], reached[source[rows]] + counted[rows, kind])
+    laps: Floats = depth.max(axis=1)
+    return laps
 
 
-def _forwards(collective: Collective, moves: Moves) -> Floats:
-    origin = collective.origin(moves.chunk)
-    return np.where(origin == EVERY, moves.step > moves.step[0], origin != moves.src) * 1.0
-
-
-def _breaks(collective: Collective, moves: Moves, transfer: Ints, sliced: bool) -> Floats:
+def _breaks(collective: Collective, moves: Moves, transfer: Ints, sliced: bool) -> Bools:
     """Whether each move starts a run. A relay keeps chunks in scratch, where they can lie as needed."""
     origin, destination = collective.origin(moves.chunk), collective.destination(moves.chunk)
-    everywhere = (origin == EVERY) | (destination == EVERY)
-    breaks = np.diff(transfer, prepend=-1) != 0
+    breaks: Bools = np.diff(transfer, prepend=-1) != 0
     for fixed, index in (
-        (everywhere, moves.chunk),
+        ((origin == EVERY) | (destination == EVERY), moves.chunk),
         (origin == moves.src, collective.input_index(moves.chunk)),
         (destination == moves.dst, collective.output_index(moves.chunk)),
     ):
         apart = np.diff(index, prepend=-1) != 1
         apart |= (index % collective.split == 0) & (sliced and collective.kind.shared_out)
         breaks |= fixed & apart | (fixed != np.roll(fixed, 1))
-    return breaks * 1.0
+    return breaks

@@ -36,6 +36,7 @@ def random_parameters(rng):
         slices=pick(1, 1, 2, 3, 8),
         blocks=pick(0, 16, 108),
         stages=pick(1, 2, 64),
+        lag=pick(0, 1, 3),
         count=pick(1, 2, 71),
         sharing=pick(*Sharing),
         buffered=pick(False, True),

@@ -88,9 +88,9 @@ def test_any_schedule_lowered_any_way_verifies(kind, target):
         )
 
 
-def test_a_ring_fuses_into_one_block_per_slice():
-    program = sound(ring(Kind.ALLREDUCE, 8), Parameters(slices=2, blocks=2, sharing=Sharing.RELAYS))
-    assert ops(program) == {"s": 2, "rrs": 12, "rrcs": 2, "rcs": 12, "r": 2}
+def test_a_ring_fuses_its_steps():
+    program = sound(ring(Kind.ALLREDUCE, 8), Parameters(slices=4, blocks=2, lag=0, sharing=Sharing.RELAYS))
+    assert ops(program) == {"s": 4, "rrs": 24, "rrcs": 4, "rcs": 24, "r": 4}
     assert len(program.blocks) == 16
 
 

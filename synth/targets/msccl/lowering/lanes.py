@@ -16,6 +16,9 @@ from synth.targets.msccl.lowering.parameters import ANOTHER_PLAN, Parameters, Ro
 from synth.targets.msccl.lowering.tasks import Tasks
 from synth.targets.msccl.program import NONE, Blocks
 
+LOCAL_LOAD = 0.625
+"""Copying or adding a chunk within a GPU keeps a block busy for about this share of sending one."""
+
 
 @dataclass(frozen=True, eq=False)
 class Stages:
@@ -28,7 +31,7 @@ class Stages:
     jobs: Ints
     tasks: Ints
     abreast: Ints  # the most jobs that it has in one step
-    load: Floats  # in chunks
+    load: Floats  # in chunks sent
     longest: Ints  # its largest count
     of_task: Ints
     turn: Ints  # of each task: the place of its job in its stage
@@ -71,7 +74,7 @@ def find_stages(tasks: Tasks, most: int, ranks: int) -> Stages:
         jobs,
         tasks=np.bincount(stage),
         abreast=np.maximum.reduceat(jobs_in_moment, opening),
-        load=np.bincount(stage, tasks.count),
+        load=np.bincount(stage, tasks.count * np.where(tasks.local, LOCAL_LOAD, 1)),
         longest=longest,
         of_task=stage,
         turn=job - job[start][stage],
@@ -166,8 +169,10 @@ def _widths(stages: Stages, mates: Mates, least: Ints, slices: int, blocks: int,
     spare = channels - np.bincount(stages.pair, least)[stages.pair]
     most = np.where(remote, np.minimum(most, least + spare * stages.load // connections), most)
 
-    def carrying(load: float) -> Ints:
-        width: Ints = np.maximum(least, np.minimum(most, np.ceil(items / np.maximum(1, load // per_item))))
+    def carrying(eighths: int) -> Ints:
+        width: Ints = np.maximum(
+            least, np.minimum(most, np.ceil(items / np.maximum(1, eighths / 8 // per_item)))
+        )
         return width.astype(np.int64)
 
     def fits(width: Ints) -> bool:
@@ -179,7 +184,7 @@ def _widths(stages: Stages, mates: Mates, least: Ints, slices: int, blocks: int,
         alone = total(stages.sender, remote & ~sends) + total(stages.receiver, ~receives)
         return bool((shared + alone).max() <= blocks)
 
-    low, high = 0, int(stages.load.max()) * slices + 1
+    low, high = 0, int(8 * stages.load.max()) * slices + 1
     while high - low > 1:
         middle = (low + high) // 2
         low, high = (low, middle) if fits(carrying(middle)) else (middle, high)

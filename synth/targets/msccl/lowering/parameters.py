@@ -32,6 +32,7 @@ class Parameters:
     slices: Positive = 1  # each chunk is cut into this many, which run side by side or one behind the other
     blocks: int = 0  # per rank, dealt out in proportion to load; never fewer than the connections need
     stages: Positive = 1  # the steps between two ranks form up to this many groups, on separate blocks
+    lag: Annotated[int, Meta(ge=0, le=64)] = 1  # rounds of slices that a step runs ahead of the next
     count: Positive = 71  # the most chunks in one step
     sharing: Sharing = Sharing.NONE
     buffered: bool = False  # several arriving operands land in scratch and are summed in one pass

@@ -8,7 +8,7 @@ import numpy as np
 
 from synth.arrays import Bools, Ints, positions_within, row_keys, sort_order
 from synth.targets.msccl.lowering.lanes import Lanes, Mates, Stages
-from synth.targets.msccl.lowering.parameters import Parameters, Sharing
+from synth.targets.msccl.lowering.parameters import Parameters
 from synth.targets.msccl.lowering.tasks import Tasks
 from synth.targets.msccl.lowering.values import BUFFER_SPAN, SCRATCH
 from synth.targets.msccl.program import NONE, READS, WRITES, Blocks, Buffer, Op, Steps
@@ -32,15 +32,16 @@ class Ends:
 def order_ends(tasks: Tasks, stages: Stages, lanes: Lanes, parameters: Parameters) -> Ends:
     """Put every block's steps in one order that all ranks share, which is why none can wait in a circle.
 
-    A slice follows its predecessor a step behind, so that a block with several steps has work while one is
-    under way. Where blocks relay, a slice goes through all steps at once, so that its steps can fuse.
+    With a lag, a block that serves several steps starts further slices while the first are under way.
+    Without one, it takes each slice through all its steps, so that they are neighbours and can fuse.
     """
     slices = np.arange(parameters.slices, dtype=np.int32)[:, None]
     receiving, sending = _deal(tasks, stages, lanes, slices)
     remote = np.flatnonzero(~tasks.local).astype(np.int32)
     task = np.concatenate([remote, np.arange(len(tasks), dtype=np.int32)])
     block = np.concatenate([sending[:, remote], receiving], axis=1).ravel()
-    lag = 0 if parameters.sharing is Sharing.RELAYS else int(lanes.width.max())
+    side_by_side = np.minimum(-(-lanes.width // stages.abreast), len(slices))
+    lag = parameters.lag * int(side_by_side[~stages.local].max(initial=1))
     moment = np.cumsum(np.diff(row_keys(tasks.step, tasks.phase), prepend=-1) != 0)
     time = row_keys(moment, stages.round)
     time = (slices + lag * tasks.step.astype(np.int64)) * (int(time.max()) + 1) + time
