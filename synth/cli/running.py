@@ -1,0 +1,54 @@
+"""`synth run`."""
+
+from __future__ import annotations
+
+import os
+import signal
+from typing import Any
+
+import click
+
+from synth.cli import options, output
+from synth.errors import InputError
+
+
+class _WithCommand(click.Command):
+    """Keeps what follows `--` from click, which would take its first word for a missing CLUSTER."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
+        ctx.meta["command"] = args[end + 1 :]
+        return super().parse_args(ctx, args[:end])
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "-- COMMAND..."]
+
+
+@click.command("run", cls=_WithCommand)
+@click.argument("cluster", default="auto")
+@click.option("--nodes", type=int, metavar="N", help="Number of nodes.  [default: the launcher's]")
+@options.fabric
+@options.target
+@options.dtype
+@options.effort
+@click.pass_context
+def command(ctx: click.Context, /, cluster: str, **settings: Any) -> None:
+    """Run a job with the tuned plans in effect. Start it on every node.
+
+    Without CLUSTER, it looks at this machine. The exit status is the command's.
+
+    \b
+    Example:
+      synth run ndv5 -- torchrun --nnodes 2 --nproc-per-node 8 train.py
+    """
+    from synth.launch.setup import prepare
+
+    if not (words := ctx.meta["command"]):
+        raise InputError("There is no command to run. Put it after `--`: synth run ndv5 -- python train.py")
+    with output.progress("Preparing plans") as progress:
+        prepare(words, cluster, progress=progress, **settings)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the command would inherit that
+    try:
+        os.execvp(words[0], words)
+    except OSError as error:
+        raise InputError(f"Cannot run {words[0]!r}: {error.strerror}. Check that it is a program.") from error

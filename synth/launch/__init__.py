@@ -1,0 +1,1 @@
+"""Putting tuned plans in effect for a job."""

@@ -1,0 +1,168 @@
+"""`init`: one call that puts the tuned plans in effect for this process and its children."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from synth.errors import InputError
+from synth.files import StrPath
+from synth.launch.libraries import library_warnings
+from synth.targets.msccl.limits import LIMITS
+from synth.topology.launchers import job_from_environment
+from synth.tuning import runtimes
+from synth.tuning.table import parse_effort, tuned_kinds
+from synth.tuning.tuner_file import TUNER_KINDS
+from synth.units import parse_dtype
+
+if TYPE_CHECKING:
+    from synth.launch.provision import Provision
+    from synth.topology.model import Cluster
+    from synth.tuning.workers import Progress
+
+# The plans were verified and priced without these.
+_UPSETTING = (
+    "NCCL_BUFFSIZE",
+    "NCCL_LL_BUFFSIZE",
+    "NCCL_LL128_BUFFSIZE",
+    "NCCL_MAX_NCHANNELS",
+    "MSCCL_CONFIG",
+)
+
+_set_by_init: dict[str, str] = {}
+"""So that a second call can tell its predecessor's variables from the user's."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What `init` did. If it did nothing, all but `message` is empty."""
+
+    message: str
+    target: str | None = None
+    nodes: int | None = None
+    ranks: int | None = None
+    source: str | None = None  # of the tables: "table", "cache" or "solved"
+    path: Path | None = None  # the bundle in the cache
+    env: Mapping[str, str] = field(default_factory=dict)  # as in effect: the user's values win
+    warnings: tuple[str, ...] = ()
+
+
+def init(
+    cluster: Cluster | StrPath = "auto",
+    *,
+    nodes: int | None = None,
+    fabric: str | None = None,
+    target: str | None = None,
+    collectives: str | Iterable[str] = (),
+    dtype: object = "float16",
+    effort: str = "normal",
+    progress: Progress | None = None,
+) -> Setup:
+    """Put the tuned plans in the cache and set the variables that lead the target's runtime to them.
+
+    Call it alike in every process, before the first communicator is made. Do not catch its errors in order
+    to go on: a process without the plans hangs those that have them. Rank 0 prints one line and any warnings.
+    """
+    job = None if _is_disabled() else job_from_environment(os.environ)
+    if _is_disabled() or (job and job.launcher == "torchrun" and job.world_size == 1 and nodes is None):
+        why = "SYNTH_DISABLE is set" if _is_disabled() else "the job has one rank"
+        return _announced(Setup(f"synth: nothing is changed, as {why}."), os.environ.get("RANK", "0") == "0")
+
+    from synth.launch.provision import provide
+    from synth.launch.scale import job_cluster, scale_warnings
+    from synth.tuning.tables import Supply
+    from synth.tuning.workers import Workers
+
+    model = job_cluster(cluster, nodes, fabric, job)
+    target = runtimes.parse_target(target, model.gpu.vendor)
+    if target == "schedule":
+        raise InputError('No runtime runs the target "schedule". Choose "torch", which has the same format.')
+    kinds = TUNER_KINDS if target == "nccl" else tuned_kinds(collectives)
+    requests = runtimes.requests_for(target, kinds, parse_dtype(dtype), parse_effort(effort))
+    provision = provide(Supply(model, workers=Workers(progress=progress)), requests)
+    wanted = runtimes.settings(provision.tables[0]) | runtimes.locations(
+        requests[0], provision.folder, provision.plans
+    )
+    kept = _export(wanted)
+    speaks = not (job and job.rank)
+    warnings = scale_warnings(model, job) + _runtime_warnings(target, provision, speaks)
+    message = _message(model, target, provision, kept)
+    env = {name: os.environ[name] for name in wanted}
+    setup = Setup(
+        message, target, model.nodes, model.ranks, provision.source, provision.folder, env, tuple(warnings)
+    )
+    return _announced(setup, speaks)
+
+
+def prepare(command: Sequence[str], cluster: str, *, nodes: int | None, **options: Any) -> Setup:
+    """`init`, in a process that is about to become `command`."""
+    from synth.launch.scale import nodes_in_command
+
+    if shutil.which(command[0]) is None:
+        raise InputError(f"Cannot find the command {command[0]!r}. Check its name and the PATH.")
+    launcher = Path(command[0]).name
+    if launcher in ("mpirun", "mpiexec") and not _is_disabled():
+        job = job_from_environment(os.environ)
+        if (nodes or (job and job.nodes) or 1) > 1:
+            raise InputError(
+                f"{launcher} would start ranks on other nodes without the plans, and those hang the rest. "
+                f"Put it first: {launcher} ... synth run ... -- PROGRAM."
+            )
+    return init(cluster, nodes=nodes_in_command(command) if nodes is None else nodes, **options)
+
+
+def _is_disabled() -> bool:
+    return os.environ.get("SYNTH_DISABLE", "").strip().lower() not in ("", "0", "false", "no")
+
+
+def _export(wanted: Mapping[str, str]) -> list[str]:
+    """Set the variables. Returns those that the user has set to something else, which stay."""
+    for name, value in _set_by_init.items():
+        if os.environ.get(name) == value:
+            del os.environ[name]
+    _set_by_init.clear()
+    _set_by_init.update({name: value for name, value in wanted.items() if name not in os.environ})
+    os.environ.update(_set_by_init)
+    return [name for name, value in wanted.items() if os.environ[name] != value]
+
+
+def _message(cluster: Cluster, target: str, provision: Provision, kept: Sequence[str]) -> str:
+    plans = f"{len(provision.plans) or 'no'} {target} plan{'s' * (len(provision.plans) != 1)}"
+    what = "NCCL's tuner file" if target == "nccl" else plans
+    where = f"{cluster.name}, {cluster.nodes} node{'s' * (cluster.nodes > 1)}, {cluster.ranks} ranks"
+    overruled = any(not name.startswith("NCCL_IB_") for name in kept)
+    state = f"ready in {provision.folder}" if overruled or target not in runtimes.PROOFS else "in effect"
+    parts = [f"synth: {what} {state} for {where} (source: {provision.source})"]
+    if kept:
+        parts.append(f"your {', '.join(kept)} kept{', which takes precedence' * overruled}")
+    if target != "nccl" and not provision.plans:
+        parts.append("the stock library runs at every size")
+    elif target in runtimes.PROOFS:
+        parts.append(runtimes.PROOFS[target])
+    return " ".join("; ".join(parts).splitlines()) + "."
+
+
+def _runtime_warnings(target: str, provision: Provision, inspect_library: bool) -> list[str]:
+    warnings = runtimes.caveats(provision.tables)
+    if target in LIMITS:
+        warnings += library_warnings(target, os.environ) if inspect_library else []
+        if upsetting := [name for name in _UPSETTING if name in os.environ]:
+            warnings.append(
+                f"The plans were verified and priced without your {', '.join(upsetting)}. Unset it."
+            )
+    distributed = sys.modules.get("torch.distributed")
+    if target != "torch" and distributed and distributed.is_available() and distributed.is_initialized():
+        warnings.append("A process group exists already, and may miss the plans. Call synth.init before it.")
+    return warnings
+
+
+def _announced(setup: Setup, speaks: bool) -> Setup:
+    if speaks:
+        lines = [setup.message, *(f"Warning: {warning}" for warning in setup.warnings)]
+        print("\n".join(lines), file=sys.stderr, flush=True)
+    return setup

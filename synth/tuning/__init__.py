@@ -1,0 +1,1 @@
+"""Which plan to run at which size: sweeps, tables, the cache, bundles and lookups."""

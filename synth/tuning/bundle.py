@@ -1,0 +1,138 @@
+"""`tune`: plans for every size, written as a folder that a job can be pointed at."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from pathlib import Path
+
+from synth.errors import InputError
+from synth.files import StrPath
+from synth.kinds import Kind
+from synth.targets.msccl.limits import LIMITS
+from synth.topology import loading
+from synth.topology.model import Cluster
+from synth.tuning import contents, folders, runtimes, scripts
+from synth.tuning.measured import Run, correction_of, read_runs
+from synth.tuning.table import Request, Table, parse_effort, tuned_kinds
+from synth.tuning.tables import Supply
+from synth.tuning.tuner_file import TUNER_KINDS
+from synth.tuning.workers import Progress, Workers
+from synth.units import parse_dtype
+
+_TEXT_FILES = (contents.TABLE_FILE, scripts.ENV_FILE, scripts.CHECK_FILE, runtimes.TUNER_FILE)
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """A folder of verified plans, with the variables that put them in effect."""
+
+    path: Path
+    target: str
+    rows: tuple[contents.ListedRow, ...]  # as in `table.json`
+    env: Mapping[str, str]  # as in `env.sh`
+    check: tuple[str, ...]  # nccl-tests commands; none where the target is no NCCL
+    warnings: tuple[str, ...]
+
+
+def tune(
+    cluster: Cluster | StrPath,
+    collectives: str | Iterable[str] = (),
+    *,
+    output: StrPath,
+    nodes: int | None = None,
+    fabric: str | None = None,
+    ranks: str | None = None,
+    target: str | None = None,
+    dtype: object = "float16",
+    effort: str = "normal",
+    measured: StrPath | Iterable[StrPath] = (),
+    time_limit: float | None = None,
+    executor: Executor | None = None,
+    progress: Progress | None = None,
+) -> Bundle:
+    """Write a bundle for these collectives (by default all four) into the folder `output`.
+
+    A plan is kept only at sizes where it beats the stock library by more than 10%. `measured` names
+    nccl-tests logs, whose timings overrule predictions. `time_limit` is in seconds for each collective.
+    The work goes to `executor`, or else to this machine's cores; the result is the same.
+    """
+    kinds = tuned_kinds(collectives)
+    model = loading.cluster(cluster, nodes=nodes, fabric=fabric, ranks=ranks)
+    target = runtimes.parse_target(target, model.gpu.vendor)
+    runs = _runs(measured, model, kinds, target)
+    folder = Path(output).absolute()
+    runtimes.require_nameable(target, folder)
+    options = parse_dtype(dtype), parse_effort(effort)
+    supply = Supply(model, workers=Workers(executor, progress), time_limit_s=time_limit)
+    with folders.drafting(folder) as draft:
+        warnings = _inspect(folder, target)
+        tables = contents.loadable(_tables(supply, runtimes.requests_for(target, kinds, *options), runs))
+        rows = contents.add_plans(draft, model, tables, supply.workers)
+        env = runtimes.settings(tables[0])
+        env |= runtimes.locations(tables[0].request, folder, [row["file"] for row in rows if row["file"]])
+        check = _add_scripts(draft, tables, env)
+        contents.add_tuner_file(
+            draft, _tables(supply, runtimes.requests_for("nccl", TUNER_KINDS, *options), runs, target)
+        )
+        if target == "torch":
+            contents.add_cluster_file(draft, model)
+        contents.add_table(draft, tables[0], rows, cluster=model.name, check=check)
+        own = [path for path in folders.plan_files(folder) if folders.is_own_plan(path)]
+        draft.publish(own + [path for path in map(folder.joinpath, _TEXT_FILES) if folders.is_marked(path)])
+    return Bundle(folder, target, tuple(rows), env, check, (*warnings, *runtimes.caveats(tables)))
+
+
+def _runs(
+    measured: StrPath | Iterable[StrPath], cluster: Cluster, kinds: Sequence[Kind], target: str
+) -> list[Run]:
+    paths = [measured] if isinstance(measured, str | os.PathLike) else list(measured)
+    if paths and target == "torch":
+        raise InputError("synth.torch decides by prediction, so timings would not reach it. Leave them out.")
+    return read_runs(paths, cluster.ranks, kinds)
+
+
+def _tables(
+    supply: Supply, requests: Sequence[Request], runs: Sequence[Run], ran_on: str | None = None
+) -> list[Table]:
+    """The predicted tables, swept again where there are timings. Those are not cached."""
+    runs = [run for run in runs if not run.tuned or ran_on in (None, requests[0].target)]
+    predicted, _ = supply.tables(requests)
+    timed = [table for table in predicted if any(run.log.kind is table.request.collective for run in runs)]
+    corrections = {table.request: correction_of(table, runs) for table in timed}
+    corrected = {table.request: table for table in supply.solve(list(corrections), corrections)}
+    return [corrected.get(table.request, table) for table in predicted]
+
+
+def _add_scripts(draft: folders.Draft, tables: Sequence[Table], env: Mapping[str, str]) -> tuple[str, ...]:
+    """Returns the commands that check the bundle."""
+    target = tables[0].request.target
+    draft.add(scripts.ENV_FILE, os.fsencode(scripts.env_script(target, env)))
+    if target not in (*LIMITS, "nccl"):
+        return ()
+    checked = list({table.request.collective: table for table in tables}.values())
+    draft.add(scripts.CHECK_FILE, os.fsencode(scripts.check_script(draft.folder, checked, list(env))))
+    return tuple(scripts.check_command(table, list(env)) for table in checked)
+
+
+def _inspect(folder: Path, target: str) -> list[str]:
+    """Refuse a folder where the bundle would replace or load someone's file. Returns milder warnings."""
+    for name in (*_TEXT_FILES, *[runtimes.CLUSTER_FILE] * (target == "torch")):
+        if os.path.lexists(folder / name) and not folders.is_marked(folder / name):
+            raise InputError(
+                f"{folder / name} was not written by synth tune, which would replace it. "
+                "Move it, or choose another folder."
+            )
+    loaded = [path for path in folders.plan_files(folder) if path.parent.name == runtimes.XML_FOLDER]
+    foreign = [path for path in loaded if target in LIMITS and not folders.is_own_plan(path)]
+    for path in foreign:
+        if path.suffix != ".xml" or folders.is_named_like_own(path):
+            raise InputError(
+                f"{path} is no plan as synth tune wrote it, and the runtime loads every file in that folder. "
+                "Move it, or choose another folder."
+            )
+    return [
+        f"{path} is not from synth tune. The runtime loads it too, so ranges may overlap." for path in foreign
+    ]

@@ -1,0 +1,183 @@
+"""The tuned configuration for one call. An answer from a shipped table imports no numpy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING
+
+from synth.errors import InfeasibleError
+from synth.files import StrPath, replacing
+from synth.topology import catalogue
+from synth.tuning import runtimes, shipped
+from synth.tuning.table import STOCK, Request, Row, Table, parse_effort, tuned_kind, usual_placement
+from synth.units import ELEMENT_BYTES, format_size, parse_dtype, parse_size
+
+if TYPE_CHECKING:
+    from synth.topology.model import Cluster
+
+
+@dataclass(slots=True)
+class Config:
+    """What runs for one call: a plan, or the stock library if `algorithm` is "nccl". Times are predicted."""
+
+    algorithm: str
+    reason: str
+    protocol: str | None
+    channels: int | None
+    env: dict[str, str]
+    time_us: float | None  # None where nothing can run
+    baseline_us: float | None  # None where the stock library cannot run
+    source: str  # "table", "cache" or "solved"
+    target: str
+    size_bytes: int
+    min_bytes: int  # the row that decided
+    max_bytes: int
+    multiple_of_elements: int
+    _plan_file: Callable[[], bytes] | None = field(repr=False, compare=False)
+
+    def write(self, path: StrPath) -> None:
+        """Write the plan, verified over its whole range of sizes."""
+        if self._plan_file is None:
+            raise InfeasibleError(f"There is no plan to write: {self.reason}. `synth plan` always makes one.")
+        content = self._plan_file()
+        with replacing(path) as stream:
+            stream.write(content)
+
+
+@dataclass(frozen=True)
+class _Found:
+    table: Table
+    source: str
+    dtype: str
+    plan_file: Callable[[Row], bytes]
+
+
+def lookup(
+    cluster: Cluster | StrPath,
+    collective: str,
+    *,
+    size: int | str,
+    nodes: int | None = None,
+    fabric: str | None = None,
+    ranks: str | None = None,
+    target: str | None = None,
+    dtype: object = "float16",
+    in_place: bool | None = None,
+    effort: str = "normal",
+    time_limit: float | None = None,
+) -> Config:
+    """The configuration that `tune` and `init` put in effect for this call.
+
+    It comes from a shipped table, else from the cache, else from a sweep of all sizes, which is then
+    cached unless `time_limit` (in seconds) cut it short.
+    """
+    size_bytes, dtype = _parse_size(size) if isinstance(size, str) else parse_size(size), parse_dtype(dtype)
+    if isinstance(cluster, str) and ranks is None and fabric in (None, shipped.FABRIC):
+        found = _from_table(cluster, collective, nodes, target, dtype, in_place, effort)
+        if found:
+            return _config(found, size_bytes)
+
+    from synth.topology import loading
+    from synth.tuning.tables import Supply
+
+    model = loading.cluster(cluster, nodes=nodes, fabric=fabric, ranks=ranks)
+    request = _request(collective, in_place, runtimes.parse_target(target, model.gpu.vendor), dtype, effort)
+    (table,), source = Supply(model, time_limit_s=time_limit).tables([request])
+    return _config(_Found(table, source, dtype, partial(_plan_file, model, table)), size_bytes)
+
+
+_parse_size = lru_cache(maxsize=1024)(parse_size)
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _from_table(
+    name: str,
+    collective: str,
+    nodes: int | None,
+    target: str | None,
+    dtype: str,
+    in_place: bool | None,
+    effort: str,
+) -> _Found | None:
+    node = catalogue.resolve(name)
+    if node is None or not (nodes is None or type(nodes) is int):
+        return None
+    target = runtimes.parse_target(target, catalogue.gpu(catalogue.node(node).gpu).vendor)
+    shelf = shipped.shelf_for(node, 1 if nodes is None else nodes)
+    table = shelf.find(_request(collective, in_place, target, dtype, effort)) if shelf else None
+    if shelf is None or table is None:
+        return None
+    return _Found(table, "table", dtype, partial(_shipped_plan_file, shelf, table))
+
+
+def _request(collective: str, in_place: bool | None, target: str, dtype: str, effort: str) -> Request:
+    kind = tuned_kind(collective)
+    in_place = usual_placement(kind) if in_place is None else bool(in_place)
+    return Request(kind, in_place, target, dtype, parse_effort(effort))
+
+
+def _config(found: _Found, size_bytes: int) -> Config:
+    table, request = found.table, found.table.request
+    if request.collective.shared_out and size_bytes >= 16 * table.ranks:
+        size_bytes = request.collective.call_size(size_bytes, table.ranks, ELEMENT_BYTES[found.dtype])
+    row = table.row_at(size_bytes)
+    time_us, baseline_us = row.times_us(size_bytes)
+    refusal = _why_not(table, row, size_bytes, found.dtype) if row.schedule else None
+    if refusal:
+        row, time_us = Row(min_bytes=row.min_bytes, max_bytes=row.max_bytes), baseline_us
+    reason = refusal or _why(table, row, time_us, baseline_us)
+    return Config(
+        row.algorithm,
+        reason if time_us else f"{reason}, and NCCL cannot run on this cluster",
+        row.protocol,
+        row.channels,
+        runtimes.settings(table),
+        time_us,
+        baseline_us,
+        found.source,
+        request.target,
+        size_bytes,
+        row.min_bytes,
+        row.max_bytes,
+        row.multiple_of_elements,
+        partial(found.plan_file, row) if row.schedule else None,
+    )
+
+
+def _why_not(table: Table, row: Row, size_bytes: int, dtype: str) -> str | None:
+    if runtimes.selects(table, size_bytes, dtype) or table.request.target == "torch":  # which pads
+        return None
+    if not row.min_bytes <= size_bytes <= row.max_bytes:
+        low, high = format_size(table.request.min_bytes), format_size(table.request.max_bytes)
+        return f"the size is outside the tuned range of {low} to {high}"
+    return (
+        f"the runtime would not select the plan, as {size_bytes} bytes is no multiple of "
+        f"{row.multiple_of_elements} {dtype} elements"
+    )
+
+
+def _why(table: Table, row: Row, time_us: float | None, baseline_us: float | None) -> str:
+    if time_us and baseline_us and time_us < baseline_us:
+        winner = f"{row.stock_algorithm} with {row.protocol}" if row.algorithm == STOCK else "the plan"
+        return f"{winner} is predicted {baseline_us / time_us:.2f}x as fast as NCCL's own choice"
+    if row.schedule:
+        return "NCCL cannot run on this cluster"
+    if row.stock_algorithm:
+        return f"nothing is predicted to beat NCCL's own {row.stock_algorithm} by more than 10%"
+    return table.refusal or (
+        "no plan is predicted to beat NCCL by more than 10%" if time_us else "no plan fits"
+    )
+
+
+def _shipped_plan_file(shelf: shipped.Shelf, table: Table, row: Row) -> bytes:
+    from synth.topology import loading
+
+    return _plan_file(loading.cluster(shelf.node, nodes=shelf.nodes), shelf.with_schedules(table), row)
+
+
+def _plan_file(cluster: Cluster, table: Table, row: Row) -> bytes:
+    from synth.tuning.recipes import Recipe, expand
+
+    return expand(cluster, Recipe.of(table, row))

@@ -1,0 +1,54 @@
+"""From a row's recipe to its plan file, without a solver."""
+
+from __future__ import annotations
+
+import io
+from dataclasses import dataclass
+from typing import Any
+
+from synth.errors import VerificationError
+from synth.planner.backend import backend_for
+from synth.schedule.stored import from_document
+from synth.targets.call import Call, Protocol
+from synth.topology.model import Cluster
+from synth.tuning.table import Request, Row, Table
+from synth.units import ELEMENT_BYTES, format_size
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that a worker needs to make one plan file."""
+
+    request: Request
+    row: Row
+    schedule: dict[str, Any]
+
+    @staticmethod
+    def of(table: Table, row: Row) -> Recipe:
+        assert row.schedule is not None
+        return Recipe(table.request, row, table.schedules[row.schedule])
+
+
+def expand(cluster: Cluster, recipe: Recipe) -> bytes:
+    """The plan file, which declares the row's range and is verified over all of it."""
+    request, row = recipe.request, recipe.row
+    unit_bytes = row.multiple_of_elements * ELEMENT_BYTES[request.dtype]
+    call = Call(
+        request.target,
+        -(-row.min_bytes // unit_bytes) * unit_bytes,
+        row.min_bytes,
+        row.max_bytes,
+        request.dtype,
+        request.in_place,
+        Protocol(row.protocol) if row.protocol else None,
+    )
+    schedule = from_document(recipe.schedule)
+    realization = backend_for(request.target).realize(cluster, schedule, call, row.lowering)
+    if faults := [finding for finding in realization.verify() if not finding.warning]:
+        raise VerificationError(
+            f"The tuned {request.collective} from {format_size(row.min_bytes)} fails its check "
+            f"({faults[0]}). This is a bug in synth: report it, and set SYNTH_DISABLE=1 meanwhile."
+        )
+    stream = io.BytesIO()
+    realization.write(stream)
+    return stream.getvalue()

@@ -1,0 +1,56 @@
+"""Makes the shipped tables again: `python -m synth.tuning.regenerate [NODE]... [--nodes N]...`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+from itertools import product
+
+import click
+import msgspec
+from msgspec.structs import replace
+
+from synth.files import write_text
+from synth.kinds import TUNED_KINDS
+from synth.topology import loading
+from synth.tuning import runtimes, shipped
+from synth.tuning.table import ANY_DTYPE
+from synth.tuning.tables import Supply
+
+
+def regenerate(node: str, nodes: int) -> None:
+    """Solve one node type at one scale, whatever the cache holds, and replace its two files."""
+    cluster = loading.cluster(node, nodes=nodes)
+    target = runtimes.parse_target(None, cluster.gpu.vendor)
+    tables = Supply(cluster).solve(runtimes.requests_for(target, TUNED_KINDS, ANY_DTYPE, shipped.EFFORT))
+    schedules = {name: schedule for table in tables for name, schedule in table.schedules.items()}
+    inputs, bare = shipped.inputs_digest(node, nodes), tuple(replace(table, schedules={}) for table in tables)
+    shelf = _json(shipped.Shelf(shipped.FORMAT, node, nodes, inputs, cluster.digest(), bare))
+    shipped.rows_path(node, nodes).parent.mkdir(parents=True, exist_ok=True)
+    lines = ",\n".join(f"{_json(name)}:{_json(schedules[name])}" for name in sorted(schedules))
+    write_text(shipped.schedules_path(node, nodes), f"{{\n{lines}\n}}\n")
+    for start in ('{"request"', '{"min_bytes"'):  # a line for each table and row, for readable diffs
+        shelf = shelf.replace(start, f"\n{start}")
+    write_text(shipped.rows_path(node, nodes), shelf + "\n")
+    shipped.shelf_for.cache_clear()
+
+
+@click.command()
+@click.argument("node_types", nargs=-1, type=click.Choice(shipped.NODES))
+@click.option("--nodes", "scales", multiple=True, type=click.Choice(shipped.SCALES), help="Only this scale.")
+@click.option("--stale", is_flag=True, help="Only tables that are missing, or whose data files have changed.")
+def command(node_types: Iterable[str], scales: Iterable[int], stale: bool) -> None:
+    """Regenerate algorithms/tables/: all of it, or some node types and scales."""
+    for nodes, node in product(scales or shipped.SCALES, node_types or shipped.NODES):
+        if not (stale and shipped.shelf_for(node, nodes)):
+            start = time.monotonic()
+            regenerate(node, nodes)
+            click.echo(f"{shipped.rows_path(node, nodes)}: {time.monotonic() - start:.1f} s")
+
+
+def _json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+if __name__ == "__main__":
+    command()

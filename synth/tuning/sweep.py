@@ -1,0 +1,219 @@
+"""One collective over all sizes: search at a few of them, and price all that is found at all of them.
+
+Lowering a schedule costs up to seconds, and pricing a size microseconds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import cast
+
+import msgspec
+import numpy as np
+
+from synth.arrays import Bools, Floats, Ints
+from synth.costmodel.curve import launch_us
+from synth.costmodel.msccl import analyse
+from synth.errors import InfeasibleError, LimitError
+from synth.planner.backend import Realization, backend_for
+from synth.planner.search import Search
+from synth.schedule import Schedule
+from synth.schedule.stored import to_document
+from synth.targets.call import Call
+from synth.targets.msccl.limits import LIMITS
+from synth.targets.msccl.program import Program
+from synth.topology.model import Cluster
+from synth.tuning import runtimes
+from synth.tuning.crossovers import MARGIN, STOCK_RUNS, Candidate, choose, rows_of, size_grid
+from synth.tuning.measured import Correction, factors
+from synth.tuning.stock import best_queue_pairs, stock_rows, stock_us
+from synth.tuning.table import Request, Row, Table, digest, usual_placement
+from synth.units import ELEMENT_BYTES
+
+MAX_SCRATCH_BYTES = 4 << 30
+"""Per rank. A plan that would need more gives way to the stock library, where that can run."""
+
+LEGACY_SCRATCH_BYTES = 512 << 20
+"""The legacy runtime allocates each plan's scratch for its largest size, for every communicator."""
+
+_ROW_GAIN = 0.04
+_LEGACY_ROW_GAIN = 0.4  # it loads only four plans, so each must cover many sizes
+_WORTH_FINDING = 0.97  # of the best time so far
+_OCTAVES_APART = {"low": 4, "normal": 2, "high": 1}  # the sizes searched at; twice that on a large cluster
+_LARGE_RANKS = 128
+
+
+@dataclass(frozen=True, eq=False)
+class _Find:
+    candidate: Candidate
+    schedule: Schedule
+    call: Call
+
+
+@dataclass(frozen=True, eq=False)
+class _Sweep:
+    """One request, with the times that it has to beat."""
+
+    cluster: Cluster
+    request: Request
+    queue_pairs: int
+    correction: Correction
+
+    @cached_property
+    def sizes(self) -> Ints:
+        return size_grid(self.request)
+
+    @cached_property
+    def baseline_us(self) -> Floats:
+        if self.request.forced:
+            return np.full(self.sizes.shape, np.inf)
+        predicted_us = stock_us(self.cluster, self.request.collective, self.sizes, self.queue_pairs)
+        return predicted_us * factors(self.correction.stock, self.sizes)
+
+    @cached_property
+    def round_sizes(self) -> Ints:
+        """For each span, a size not far below it that stands for the calls that people make there."""
+        return np.array(
+            [_round_size(self.request, self.cluster.ranks, int(size)) for size in self.sizes[:, 0]]
+        )
+
+    @cached_property
+    def max_scratch_bytes(self) -> int | None:
+        if self.request.target == runtimes.LEGACY:
+            return LEGACY_SCRATCH_BYTES
+        return MAX_SCRATCH_BYTES if np.isfinite(self.baseline_us).all() else None
+
+    def call(self, size_bytes: int) -> Call:
+        request = self.request
+        sizes = size_bytes, size_bytes, size_bytes
+        return Call(request.target, *sizes, request.dtype, request.in_place, None, self.max_scratch_bytes)
+
+    def find(self, realization: Realization, call: Call) -> _Find:
+        """Drops the program, which can be large."""
+        curve, schedule = realization.curve, realization.schedule
+        if self.queue_pairs > 1 and call.target in LIMITS:
+            curve = analyse(self.cluster, cast(Program, realization.program), queue_pairs=self.queue_pairs)
+        time_us = curve.time_us(self.sizes) * factors(self.correction.tuned, self.sizes)
+        row = Row(
+            algorithm=schedule.algorithm,
+            protocol=realization.protocol and realization.protocol.value,
+            channels=realization.channels or None,
+            multiple_of_elements=realization.multiple_of_elements,
+            lowering=dict(realization.lowering),
+        )
+        time_us[self._is_barred(realization)] = np.inf
+        return _Find(Candidate(row, time_us, realization.scratch_share), schedule, call)
+
+    def chosen(self, finds: Sequence[_Find]) -> Ints:
+        row_gain = _LEGACY_ROW_GAIN if self.request.target == runtimes.LEGACY else _ROW_GAIN
+        return choose([find.candidate for find in finds], self.baseline_us, row_gain)
+
+    def table(self, finds: Sequence[_Find], refusal: str | None, stopped: bool) -> Table:
+        chosen, candidates, documents = self.chosen(finds), [find.candidate for find in finds], {}
+        for index in np.unique(chosen[chosen != STOCK_RUNS]):
+            document = to_document(finds[index].schedule)
+            documents[name := digest(document)] = document
+            row = msgspec.structs.replace(candidates[index].row, schedule=name)
+            candidates[index] = replace(candidates[index], row=row)
+        rows = rows_of(self.request, candidates, chosen, self.baseline_us)
+        schedules = {row.schedule: documents[row.schedule] for row in rows if row.schedule}
+        scale = self.cluster.ranks, self.cluster.nodes
+        return Table(self.request, *scale, self.queue_pairs, rows, schedules, refusal, stopped)
+
+    def _is_barred(self, realization: Realization) -> Bools:
+        """The spans in which the runtime would not select the plan, or could not finish it."""
+        multiple, last_bytes = realization.multiple_of_elements, self.sizes[:, 1]
+        shares = self.cluster.ranks if self.request.collective.shared_out else 1
+        reliable_bytes = shares * np.gcd(self.round_sizes // shares, 1 << 40)  # without a share's odd factors
+        barred: Bools = reliable_bytes % (multiple * ELEMENT_BYTES[self.request.dtype]) != 0
+        barred |= realization.scratch_share * last_bytes > (self.max_scratch_bytes or np.inf)
+        if (limits := LIMITS.get(self.request.target)) and realization.protocol:
+            barred |= last_bytes > limits.iterations * multiple * limits.payload_bytes[realization.protocol]
+        return barred
+
+
+def sweep(
+    cluster: Cluster, requests: Mapping[Request, Correction], time_limit_s: float | None = None
+) -> list[Table]:
+    """A table for each of these requests, which differ only in their placement.
+
+    The search is always made for the usual placement, and the other lowers its winners again. So a table
+    is the same whether or not it is asked for alone.
+    """
+    queue_pairs, first = best_queue_pairs(cluster), next(iter(requests))
+    if first.target == "nccl":
+        rows = {request: stock_rows(cluster, request, queue_pairs, c) for request, c in requests.items()}
+        return [Table(request, cluster.ranks, cluster.nodes, queue_pairs, rows[request]) for request in rows]
+    usual = msgspec.structs.replace(first, in_place=usual_placement(first.collective))
+    scout = _Sweep(cluster, usual, queue_pairs, requests.get(usual, requests[first]))
+    search = Search(cluster, first.collective, effort=first.effort, time_limit_s=time_limit_s)
+    try:
+        finds, refusal = _explore(scout, search), None
+    except InfeasibleError as error:
+        if not np.isfinite(scout.baseline_us).all():
+            raise
+        finds, refusal = [], str(error)
+    tables = []
+    for request, correction in requests.items():
+        own = scout if request == usual else _Sweep(cluster, request, queue_pairs, correction)
+        placed = finds if request == usual else list(_placed_anew(own, finds))
+        tables.append(own.table(placed, refusal, search.stopped))
+    return tables
+
+
+def _explore(sweep: _Sweep, search: Search) -> list[_Find]:
+    """Search only where the bound leaves room to beat both the stock library and what has been found."""
+    backend_for(sweep.request.target).max_peers(sweep.cluster, sweep.call(int(sweep.round_sizes[0])))
+    finds: list[_Find] = []
+    to_beat_us = MARGIN * sweep.baseline_us
+    for size_bytes in _anchors(sweep):
+        if finds and search.stop.due():
+            break
+        span = np.flatnonzero(sweep.round_sizes == size_bytes)[0]
+        under_us = to_beat_us[span, 0] / factors(sweep.correction.tuned, sweep.sizes[span, 0])
+        if launch_us(sweep.cluster, "stream") + search.solver.bound_us_per_byte * size_bytes >= under_us:
+            continue
+        call = sweep.call(size_bytes)
+        for realization in search.realizations(call, float(under_us)):
+            finds.append(sweep.find(realization, call))
+            to_beat_us = np.minimum(to_beat_us, _WORTH_FINDING * finds[-1].candidate.time_us)
+    return finds
+
+
+def _anchors(sweep: _Sweep) -> list[int]:
+    """Far apart first: those then rule out much at the sizes between, and matter most if time runs out."""
+    sizes = sorted(set(sweep.round_sizes.tolist()))
+    sizes = [size for size in sizes if size >= sweep.request.min_bytes] or sizes[-1:]
+    apart = _OCTAVES_APART[sweep.request.effort] * (2 if sweep.cluster.ranks > _LARGE_RANKS else 1)
+    return list(dict.fromkeys(sizes[:: 4 * apart] + sizes[:: 2 * apart] + sizes[::apart]))
+
+
+def _placed_anew(sweep: _Sweep, finds: Sequence[_Find]) -> Iterator[_Find]:
+    """The winners in another placement: lowered as before if that fits, or else in the best way that does."""
+    request, cluster, chosen = sweep.request, sweep.cluster, sweep.chosen(finds)
+    backend = backend_for(request.target)
+    for index in np.unique(chosen[chosen != STOCK_RUNS]):
+        find, call = finds[index], sweep.call(finds[index].call.size_bytes)
+        try:
+            yield sweep.find(backend.realize(cluster, find.schedule, call, find.candidate.row.lowering), call)
+        except LimitError:
+            with suppress(LimitError):
+                yield from (
+                    sweep.find(r, call) for r in backend.realizations(cluster, find.schedule, call, 1)
+                )
+
+
+def _round_size(request: Request, ranks: int, size_bytes: int) -> int:
+    """People run powers of two. Where the ranks do not divide those, a share is some multiple of 16 bytes.
+
+    Then a multiple without small factors stands for them all: a plan made for it divides the others too.
+    """
+    shares = ranks if request.collective.shared_out else 1
+    share_bytes = 1 << max(size_bytes // shares, ELEMENT_BYTES[request.dtype]).bit_length() - 1
+    if shares.bit_count() == 1 or share_bytes <= 16:
+        return shares * share_bytes
+    odd = range(share_bytes // 16 - 1, 0, -2)
+    return shares * 16 * next(n for n in odd if all(n % factor for factor in range(3, min(n, 257), 2)))
