@@ -148,7 +148,7 @@ def _assign(ways: list[list[Route]], way: Ints, load: Floats) -> tuple[tuple[Rou
 
 
 def _greedy(times: csc_array, lane_gbs: Floats, starts: Ints, counts: Ints) -> Ints:
-    """How many streams take each option. Each goes where it adds least to the lanes' squared loads."""
+    """How many streams take each option. Each goes where it adds least to the lanes' times to the 8th."""
     taken, busy = np.zeros(times.shape[1], np.int64), np.zeros(times.shape[0])
     for start, end, left in zip(starts.tolist(), starts[1:].tolist(), counts.tolist(), strict=False):
         entries = slice(times.indptr[start], times.indptr[end])
@@ -156,7 +156,8 @@ def _greedy(times: csc_array, lane_gbs: Floats, starts: Ints, counts: Ints) -> I
         option = np.arange(end - start).repeat(np.diff(times.indptr[start : end + 1]))
         while left:
             batch = max(1, left // (2 * (end - start)))
-            cost = np.bincount(option, (2 * busy[lane] + batch * time) * time * lane_gbs[lane], end - start)
+            before, after = np.square(np.square(np.square([busy[lane], busy[lane] + batch * time])))
+            cost = np.bincount(option, (after - before) * lane_gbs[lane], end - start)
             best = int(np.argmin(cost))
             busy[lane[option == best]] += batch * time[option == best]
             taken[start + best] += batch

@@ -36,10 +36,6 @@ class Custom:
         cables = Cables.join([edge, replace(trunks, a=first + trunks.a, b=first + trunks.b)])
         return with_tiers(cables, np.arange(first + len(self.switches)) >= first)
 
-    @property
-    def ties(self) -> tuple[Ints, Ints]:
-        return np.zeros(0, np.int64), np.zeros(0, np.int64)
-
     def switches_and_ports(self) -> tuple[int, int]:
         return len(self.switches), self.plugged_nics + 2 * int(self.trunks.count.sum())
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from synth.arrays import Bools, Floats, Ints, group_rows, positions_within, runs
 from synth.topology.cables import Cables, LinkKind, Tier
@@ -59,11 +60,6 @@ class Generated:
             *(spines if layout.has_spines else (f"pod{pod}" for pod in layout.pod_of_group)),
             *(f"region{region}" if layout.regions > 1 else "core" for region in range(layout.regions)),
         )
-
-    @property
-    def ties(self) -> tuple[Ints, Ints]:
-        layout, first = self.layout, self.ports.first_switch
-        return first + np.arange(layout.leaves), first + layout.leaves + layout.group_of_leaf
 
     def switches_and_ports(self) -> tuple[int, int]:
         return self.layout.switches_and_ports(self.ports.nodes * int(self.ports.node.nics_in_rail.sum()))
@@ -137,19 +133,26 @@ class Generated:
                 if layout.has_spines:
                     side.append(Loads.whole(pairs, self.trunks.between(at, parent[at])))
                 elif transit:
-                    side.append(self._to_global_links(at).among(pairs))
+                    side.append(Loads.of(self._to_global_links[at]).among(pairs))
             src, dst = (parent[np.minimum(at, len(parent) - 1)] for at in (src, dst))
             pairs = pairs[src[pairs] != dst[pairs]]
         return Loads.join([*up, *(loads.reversed() for loads in reversed(down))])
 
-    def _to_global_links(self, router: Ints) -> Loads:
-        """A dragonfly group's global links are spread over its routers, and so is the traffic for them."""
-        local = np.flatnonzero((self.trunks.tier == Tier.POD).repeat(2))
-        weight = self.trunk_share.mean((1, 2))[local // 2]
-        local, weight = local[weight > 0], weight[weight > 0]
-        tail, leaves = self.trunks.tail[local], self.layout.leaves
-        spread = Loads(tail, local, weight / (1 + np.bincount(tail, weight, leaves))[tail])
-        return Loads.of(spread.matrix(leaves, 2 * len(self.trunks))[router])
+    @cached_property
+    def _to_global_links(self) -> csr_array:
+        """[router, link] in a dragonfly. Every router of a group has a part of its global links."""
+        trunks, routers = self.trunks, np.arange(self.layout.leaves)
+        health = self.trunk_share.mean((1, 2)).repeat(2)
+        exit_link = trunks.between(routers, len(routers) + self.layout.group_of_leaf)
+        local = np.flatnonzero((trunks.tail < len(routers)) & (trunks.head < len(routers)))
+        router, onward = trunks.tail[local], exit_link[trunks.head[local]]
+        weight = np.minimum(health[local], health[onward])
+        others = np.bincount(router, weight, len(routers))
+        own = np.where(others > 0, health[exit_link], 1)
+        share = weight / (own + others)[router]
+        own_exit = Loads(routers, exit_link, own / (own + others))
+        loads = Loads.join([own_exit, Loads(router, local, share), Loads(router, onward, share)])
+        return loads[loads.share > 0].matrix(len(routers), 2 * len(trunks))
 
     def _route(self, ends: Ints, links: list[int], plane: int, spine: int) -> Route:
         layout, trunks = self.layout, self.trunks
@@ -190,31 +193,33 @@ def generate(fabric: Fabric, ports: Ports, faults: Mapping[str, float]) -> Gener
 
 
 def _trunks(layout: Layout) -> Iterator[Cables]:
-    kind, planes, nic_gbs = LinkKind.NETWORK, layout.planes, layout.leaf_gbs / layout.leaf_nics
-    group = layout.leaves + np.arange(layout.groups)
-    core = layout.leaves + layout.groups + np.arange(layout.regions)
+    def bundles(a: Ints, b: Ints, tier: Tier, gbs: Floats | float, count: int, us: float = np.nan) -> Cables:
+        return Cables.of(a, b, LinkKind.NETWORK, gbs, max(1, count) * layout.planes, us, tier)
+
+    leaf, group = np.arange(layout.leaves), layout.leaves + np.arange(layout.groups)
+    core, above = layout.leaves + layout.groups + np.arange(layout.regions), group[layout.group_of_leaf]
     if layout.has_spines:
-        ends = np.arange(layout.leaves), group[layout.group_of_leaf]
-        yield Cables.of(
-            *ends, kind, layout.leaf_gbs / layout.leaf_ratio, layout.uplinks * planes, tier=Tier.POD
-        )
+        yield bundles(leaf, above, Tier.POD, layout.leaf_gbs / layout.leaf_ratio, layout.uplinks)
     else:
-        count = layout.local_links
-        yield Cables.of(
-            *_all_pairs(layout.group_of_leaf), kind, count * nic_gbs, count * planes, tier=Tier.POD
-        )
+        local_gbs = layout.local_links * layout.leaf_gbs / layout.leaf_nics
+        yield bundles(*_all_pairs(layout.group_of_leaf), Tier.POD, local_gbs, layout.local_links)
     if layout.has_core:
-        ends = group, core[layout.region_of_group]
-        yield Cables.of(*ends, kind, layout.group_gbs, layout.group_uplinks * planes, tier=Tier.REGION)
+        yield bundles(
+            group, core[layout.region_of_group], Tier.REGION, layout.group_gbs, layout.group_uplinks
+        )
     elif layout.pods > 1:
-        a, b = _all_pairs(layout.island_of_group)
-        gbs, count = layout.group_gbs / (layout.pods - 1), max(1, layout.group_uplinks // (layout.pods - 1))
-        yield Cables.of(group[a], group[b], kind, gbs, count * planes, tier=Tier.REGION)
+        if not layout.has_spines:  # each router's part of the global links, which is no hop of its own
+            own_gbs = layout.group_gbs / np.bincount(layout.group_of_leaf)[layout.group_of_leaf]
+            yield bundles(leaf, above, Tier.POD, own_gbs, layout.group_uplinks // layout.group_leaves, 0)
+        (a, b), peers = _all_pairs(layout.island_of_group), layout.pods - 1
+        yield bundles(
+            group[a], group[b], Tier.REGION, layout.group_gbs / peers, layout.group_uplinks // peers
+        )
     if long := layout.fabric.long_link:
         a, b = _all_pairs(np.zeros(layout.regions, np.int64))
         with about("long_link"):
             gbs, latency_us = parse_rate(long.bandwidth), parse_time(long.latency)
-        yield Cables.of(core[a], core[b], kind, gbs, 1, latency_us, Tier.WORLD)
+        yield Cables.of(core[a], core[b], LinkKind.NETWORK, gbs, 1, latency_us, Tier.WORLD)
 
 
 def _all_pairs(label: Ints) -> tuple[Ints, Ints]:

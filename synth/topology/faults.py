@@ -65,6 +65,8 @@ def _slow(
 ) -> bool:
     """Slows a part of a node, or all of it. False if the node has no such part."""
     nic_share = damage.nic_share[number]
+    if part in node.nic_names:
+        part = f"nic{node.nic_names.index(part)}"
     if match := _NIC.fullmatch(part):
         nics = [int(nic) for nic in match[1].split("+")]
         if max(nics) >= nic_share.shape[0] or int(match[2] or 0) >= nic_share.shape[1]:

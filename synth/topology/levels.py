@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from synth.arrays import Floats, Ints, group_rows
-from synth.topology.cables import LinkKind, Tier, components
+from synth.topology.cables import LinkKind, components
 from synth.topology.machine import Machine
 
 _NAMES = ("node", "leaf", "pod", "region")
@@ -36,8 +36,6 @@ def vertex_groups(machine: Machine) -> list[Ints]:
     groups = []
     for tier in range(int(cables.tier.max(initial=0)) + 1):
         ends = [(cables.a[cables.tier <= tier], cables.b[cables.tier <= tier]), (own, own // size * size)]
-        if machine.network and tier >= Tier.POD:
-            ends.append(machine.network.ties)
         part = components(machine.vertices, *np.hstack(ends))
         held, first = np.unique(part[machine.vertex_of_rank], return_index=True)
         if len(held) == 1:

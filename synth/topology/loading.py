@@ -69,6 +69,8 @@ def _overridden(
 ) -> Description:
     if fabric is not None:
         description = _with_fabric(description, fabric)
+    if not isinstance(ranks, Iterable | None):
+        raise InputError(f"Cannot read the ranks {ranks!r}. List the GPUs, as in '0-8' or [0, 8, 16].")
     if ranks is not None:
         description = replace(
             description, ranks=ranks if isinstance(ranks, str) else ",".join(map(str, ranks))

@@ -71,10 +71,6 @@ class Network(Protocol):
         """The names of its own vertices."""
 
     @property
-    def ties(self) -> tuple[Ints, Ints]:
-        """Pairs of vertices that belong to one pod, although no link joins them."""
-
-    @property
     def outage(self) -> Ints:
         """Of each cable: a number for which of its lanes are dead, and 0 if none is."""
 

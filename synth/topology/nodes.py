@@ -32,6 +32,7 @@ class NodeGraph:
     rail_of_gpu: Ints  # -1 without a NIC
     rail_of_nic: Ints  # -1 if no GPU uses it
     nic_gbs: Floats
+    nic_names: tuple[str, ...]  # of the devices, if known
     domain_switch: int | None
 
     @property
@@ -120,7 +121,8 @@ def node_graph(node: Node, *, networked: bool) -> NodeGraph:
         raise unknown("domain switch", node.domain_switch, node.switches)
     domain_switch = None if node.domain_switch is None else vertex_of[node.domain_switch]
     cables = cables[cables.b < len(names)]
-    graph = NodeGraph(tuple(names), cables, rail_of_gpu, rail_of_nic, _nic_rates(node), domain_switch)
+    nics = rail_of_gpu, rail_of_nic, _nic_rates(node), node.nic_names
+    graph = NodeGraph(tuple(names), cables, *nics, domain_switch)
     return replace(graph, cables=with_tiers(cables, graph.relays))
 
 
@@ -164,5 +166,7 @@ def _nic_rates(node: Node) -> Floats:
     )
     if len(rates) != node.nics:
         raise WordError('nic_bandwidth needs one rate, such as "400 Gb/s", or one for each NIC.', "nics")
+    if len(node.nic_names) not in (0, node.nics):
+        raise WordError(f"nic_names needs one name for each of the {node.nics} NICs.", "nic_names")
     with about("nic_bandwidth"):
         return np.array([parse_rate(rate) for rate in rates], float)

@@ -34,7 +34,6 @@ def _joined(machine: Machine) -> Ints:
     """The parts that live links join. Ranks in different parts cannot talk; those in one may."""
     cables, gpus = machine.cables, machine.vertex_of_rank
     ends = [(cables.a[cables.gbs > 0], cables.b[cables.gbs > 0]), (gpus, machine.nic_vertex_of_rank)]
-    ends += [machine.network.ties] if machine.network else []
     return np.unique(components(machine.vertices, *np.hstack(ends))[gpus], return_inverse=True)[1]
 
 

@@ -37,16 +37,16 @@ def find_symmetry(machine: Machine, tiers: Sequence[Ints], guess: Ints | None) -
 
 
 def _graph(machine: Machine) -> Graph:
-    """The links, then edges for all else that decides a path: a GPU's node and NIC, and a router's pod."""
+    """The links, then edges for all else that decides a path: a GPU's node and its NIC."""
     cables, gpus = machine.cables, machine.vertex_of_rank
     figures = [np.unique(column, return_inverse=True)[1] for column in (cables.gbs, cables.latency_us)]
     if machine.network:
         figures.append(np.pad(machine.network.outage, (machine.first_network_link // 2, 0)))
     ends = [(cables.a, cables.b)]
-    colours = [3 + group_rows(cables.kind, cables.count, cables.tier, *figures)[1]]
+    colours = [2 + group_rows(cables.kind, cables.count, cables.tier, *figures)[1]]
     if machine.network:
         has_nic = machine.rail_of_rank >= 0
-        ends += [(gpus, machine.vertices + machine.host_of_rank), machine.network.ties]
+        ends.append((gpus, machine.vertices + machine.host_of_rank))
         ends.append((gpus[has_nic], machine.nic_vertex_of_rank[has_nic]))
         colours += [np.full(len(a), colour) for colour, (a, _) in enumerate(ends[1:])]
     pairs = np.hstack(ends).T

@@ -60,11 +60,9 @@ def test_routes_avoid_dead_parts_and_favour_fast_ones():
     pinning = pin(machine, sending(machine, *all_pairs(machine)))
     assert {route.plane for route, dst in zip(pinning.routes, pinning.dst, strict=True) if dst == 8} == {1}
     assert np.allclose(np.bincount(pinning.src, pinning.share), 8)
-    spines = Counter()
-    for share, route in zip(pinning.share, pinning.routes, strict=True):
-        spines[route.switches[1].split("/")[1]] += share
-    assert set(spines) == {"spine0", "spine2"}
-    assert spines["spine0"] / spines["spine2"] == pytest.approx(2, abs=0.25)
+    assert {route.spine.split("/")[1] for route in pinning.routes} == {"spine0", "spine2"}
+    busiest = max(load / lane.gbs for lane, load in lane_loads(pinning).items())
+    assert busiest == pytest.approx(36 / (1.5 * 200 / 9))  # plane 1 takes 36 chunks over a lane and a half
 
 
 @pytest.mark.parametrize(

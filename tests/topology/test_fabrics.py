@@ -38,11 +38,8 @@ def test_a_bundle_knows_its_width():
 def test_a_dragonfly_route_is_local_global_local():
     machine = example("dragonfly")
     assert list(path(machine, 0, 8))[2:] == ["leaf0 -> leaf1"]
-    assert list(path(machine, 0, 24).items())[2:] == [
-        ("leaf0 -> leaf1", 0.5),
-        ("leaf2 -> leaf3", 0.5),
-        ("pod0 -> pod1", 1),
-    ]
+    far = path(machine, 0, 24)
+    assert [far[name] for name in ("leaf0 -> leaf1", "pod0 -> pod1", "leaf2 -> leaf3")] == [0.5, 1, 0.5]
     assert "spine[0-1] -> spine[2-3]" in path(example("dragonfly-plus"), 0, 16)
 
 

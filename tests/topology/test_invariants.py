@@ -78,11 +78,8 @@ def test_every_byte_leaves_once_and_no_switch_keeps_any(case):
     net = np.zeros((len(src), graph.vertices))
     np.add.at(net, (used.row, links.tail[used.col]), used.data)
     np.add.at(net, (used.row, links.head[used.col]), -used.data)
-    if machine.fabric.kind != "dragonfly":  # whose routers hand bytes to their group's global links
-        assert np.allclose(net.clip(0).sum(axis=1), paths.reachable & (src != dst))
-        ends = np.union1d(graph.vertex_of_rank, graph.nic_vertex_of_rank)
-        assert np.allclose(np.delete(net, ends, axis=1), 0)
-    assert np.allclose(net.sum(axis=1), 0)
+    assert np.allclose(net.clip(0).sum(axis=1), paths.reachable & (src != dst))
+    assert np.allclose(np.delete(net, np.union1d(graph.vertex_of_rank, graph.nic_vertex_of_rank), axis=1), 0)
 
 
 def test_levels_nest_and_their_capacities_bound_any_traffic(case):
