@@ -14,8 +14,9 @@ from synth.targets.call import TARGETS
 from synth.targets.msccl.limits import LIMITS
 from synth.targets.msccl.program import Program
 from synth.targets.msccl.reader import MAX_FILE_BYTES, parse_program
+from synth.targets.mscclpp.program import ExecutionPlan, plan_from_document
 
-AnyPlan = Program | Schedule
+AnyPlan = Program | ExecutionPlan | Schedule
 
 _JSON = re.compile(rb"(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*[{\[]")
 
@@ -32,6 +33,9 @@ def read_plan(path: StrPath, target: str | None = None, *, vendor: str = "nvidia
         _require(path, "is not JSON", target, *LIMITS)
         return parse_program(content, str(path), target, "rccl" if vendor == "amd" else "msccl")
     document = _decode_json(content, path)
+    if isinstance(document, dict) and "gpus" in document:
+        _require(path, "is an MSCCL++ plan", target, "mscclpp")
+        return plan_from_document(document, str(path))
     _require(path, "is a schedule", target, "schedule", "torch")
     return from_document(document, str(path))
 

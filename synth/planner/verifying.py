@@ -22,6 +22,8 @@ from synth.targets.msccl.lexer import LoaderError
 from synth.targets.msccl.program import NONE, Program
 from synth.targets.msccl.verifier import verify_program
 from synth.targets.msccl.verifier.header import hangs_across_nodes
+from synth.targets.mscclpp.program import ChannelTypes, ExecutionPlan
+from synth.targets.mscclpp.verifier import verify_plan
 from synth.units import parse_size
 
 if TYPE_CHECKING:
@@ -89,11 +91,12 @@ def _check_file(
         return [error.finding]
     if isinstance(plan, Schedule):
         return _check_schedule(plan, cluster)
-    multiprocessors = cluster.gpu.multiprocessors if cluster else None
-    findings = verify_program(
-        plan, multiprocessors=multiprocessors, size_bytes=size_bytes, same_bits=same_bits
-    )
-    return findings + (_check_connections(plan, cluster) if cluster else [])
+    gpu = cluster.gpu.multiprocessors if cluster else None
+    if isinstance(plan, Program):
+        findings = verify_program(plan, multiprocessors=gpu, size_bytes=size_bytes, same_bits=same_bits)
+        return findings + (_check_connections(plan, cluster) if cluster else [])
+    findings = verify_plan(plan, multiprocessors=gpu, size_bytes=size_bytes, same_bits=same_bits)
+    return findings + (_check_channels(plan, cluster) if cluster else [])
 
 
 def _check_schedule(schedule: Schedule, cluster: Cluster | None) -> list[Finding]:
@@ -122,6 +125,30 @@ def _check_connections(program: Program, cluster: Cluster) -> list[Finding]:
     if not faults and hangs_across_nodes(program) and cluster.nodes > 1:
         return [Finding("cluster", f"{program.kind} with Simple hangs across nodes. Use LL or LL128.")]
     return faults
+
+
+def _check_channels(plan: ExecutionPlan, cluster: Cluster) -> list[Finding]:
+    """Ports reach wherever the cluster has a path, and memory channels only where that needs no network."""
+    from synth.topology.model import LinkKind
+
+    ends = {
+        (r, peer, t == "memory")
+        for r, gpu in enumerate(plan.gpus)
+        for t in ChannelTypes
+        for peer in gpu.peers(t)
+    }
+    src, dst, memory = (
+        np.array([end for end in sorted(ends) if end[1] < plan.ranks], np.int64).reshape(-1, 3).T
+    )
+    if faults := _check_cluster(cluster, plan.ranks, [(src, dst)]):
+        return faults
+    for pair in np.flatnonzero(memory & (cluster.paths(src, dst).kind == LinkKind.NETWORK)):
+        return [
+            Finding(
+                "cluster", f"its memory channel to rank {dst[pair]} would cross the network.", int(src[pair])
+            )
+        ]
+    return []
 
 
 def _check_cluster(cluster: Cluster, ranks: int, pairs: Iterable[tuple[Ints, Ints]]) -> list[Finding]:

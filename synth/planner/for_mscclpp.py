@@ -1,0 +1,178 @@
+"""The backend of MSCCL++. Its one parameter is the number of lanes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property, lru_cache, partial
+from typing import BinaryIO
+
+from synth.arrays import Bools, Ints
+from synth.costmodel.mscclpp import analyse_lanes
+from synth.errors import InputError, LimitError
+from synth.planner.backend import Lowering, Realization
+from synth.schedule import Schedule
+from synth.targets.call import Call, Finding, Protocol
+from synth.targets.mscclpp import limits
+from synth.targets.mscclpp.lowering.lane import lane
+from synth.targets.mscclpp.lowering.replication import header, replicate
+from synth.targets.mscclpp.lowering.staging import Staging
+from synth.targets.mscclpp.program import ExecutionPlan, Gpu, write_plan
+from synth.targets.mscclpp.verifier import verify_plan
+from synth.topology.model import Cluster, LinkKind
+from synth.units import ELEMENT_BYTES
+
+_LANES = (2, 4, 8, 16, 32, 48)  # each is lowered to the nearest number that divides the message
+_MAX_OPS = 1 << 19  # in the whole file, which every rank reads again for each new size
+_MAX_MOVES = 1 << 21
+_TIE = 1.02  # fewer lanes serve more sizes, so more must gain this much
+
+
+def max_peers(cluster: Cluster, call: Call) -> int | None:
+    if call.protocol not in (None, Protocol.SIMPLE):
+        raise InputError("Plans for mscclpp use the Simple protocol only. Leave --protocol out.")
+    if call.size_bytes % limits.ALIGNMENT_BYTES:
+        raise LimitError(
+            f"MSCCL++ takes only multiples of {limits.ALIGNMENT_BYTES} bytes, its buffer alignment. "
+            f"Ask for {call.size_bytes + -call.size_bytes % limits.ALIGNMENT_BYTES} bytes."
+        )
+    _require("bytes in a buffer", call.max_bytes, limits.BUFFER_BYTES, "Lower --size or --max-size.")
+    return min(limits.PORT_BUFFERS, _blocks(cluster, call) * limits.CHANNELS_PER_BLOCK // 2)
+
+
+def fits(chunks: int, call: Call) -> bool:
+    return call.size_bytes % (chunks * limits.ALIGNMENT_BYTES) == 0
+
+
+def realizations(cluster: Cluster, schedule: Schedule, call: Call, tries: int) -> Iterator[Realization]:
+    subject = _checked_subject(cluster, schedule, call)
+    most = subject.most_lanes(subject.sliced, call)
+    dividing = [
+        n for n in range(1, min(most, _LANES[-1]) + 1) if fits(n * schedule.collective.buffer_chunks, call)
+    ]
+    several = sorted({max(n for n in dividing if n <= wanted) for wanted in _LANES if dividing} - {1})
+    options = subject.realize(call, [1]) + subject.realize(call, several)
+    time_us = {option: float(option.curve.time_us(call.size_bytes)) for option in options}
+    yield next(option for option in options if time_us[option] <= _TIE * min(time_us.values()))
+
+
+def realize(cluster: Cluster, schedule: Schedule, call: Call, lowering: Lowering) -> Realization:
+    lanes = lowering.get("lanes")
+    if not isinstance(lanes, int) or lanes < 1:
+        raise InputError("The stored lowering is damaged: it has no number of lanes. Make the plan again.")
+    return _checked_subject(cluster, schedule, call).realize(call, [lanes])[0]
+
+
+@dataclass(frozen=True, eq=False)
+class _Subject:
+    """A schedule on a cluster, with what does not depend on the size."""
+
+    cluster: Cluster
+    schedule: Schedule
+    in_place: bool
+
+    @cached_property
+    def staging(self) -> Staging:
+        return Staging(self.schedule, self._far, self.in_place)
+
+    @cached_property
+    def whole(self) -> tuple[Gpu, ...]:
+        return lane(self.staging, sliced=False) if self.schedule.collective.kind.shared_out else self.sliced
+
+    @cached_property
+    def sliced(self) -> tuple[Gpu, ...]:
+        return lane(self.staging, sliced=True)
+
+    def needs(self, gpus: tuple[Gpu, ...], call: Call) -> list[tuple[str, int, int]]:
+        """What one lane takes, and how much of it there is."""
+        ports = max(len(gpu.peers("port")) for gpu in gpus)
+        return [
+            ("thread blocks", max(len(gpu.threadblocks) for gpu in gpus), _blocks(self.cluster, call)),
+            ("port channels", ports, limits.PORT_CHANNELS),
+            ("operations", sum(len(block.ops) for gpu in gpus for block in gpu.threadblocks), _MAX_OPS),
+            ("lanes", 1, call.max_channels or _MAX_OPS),
+        ]
+
+    def most_lanes(self, gpus: tuple[Gpu, ...], call: Call) -> int:
+        return min(limit // max(1, needed) for _, needed, limit in self.needs(gpus, call))
+
+    def realize(self, call: Call, options: Sequence[int]) -> list[Realization]:
+        """For these numbers of lanes, which are all 1 or all more."""
+        if not options:
+            return []
+        gpus, chunks = self.whole if options[0] == 1 else self.sliced, self.schedule.collective.buffer_chunks
+        for what, needed, limit in self.needs(gpus, call):
+            _require(what, needed * max(options), limit, "Try another algorithm, or --target torch.")
+        if not all(fits(chunks * lanes, call) for lanes in options):
+            raise LimitError(
+                f"MSCCL++ needs {limits.ALIGNMENT_BYTES} bytes in each chunk of this plan. Choose another size."
+            )
+        curves = analyse_lanes(self.cluster, header(self.schedule, call, gpus), options)
+        found = []
+        for lanes, curve in zip(options, curves, strict=True):
+            plan = cache(partial(replicate, self.schedule, call, gpus, lanes))
+            found.append(
+                Realization(
+                    self.schedule,
+                    {"lanes": lanes},
+                    curve,
+                    Protocol.SIMPLE,
+                    channels=lanes,
+                    blocks=lanes * max(len(gpu.threadblocks) for gpu in gpus),
+                    multiple_of_elements=chunks * lanes * limits.ALIGNMENT_BYTES // ELEMENT_BYTES[call.dtype],
+                    scratch_share=gpus[0].scratch_chunks / chunks,
+                    program=plan,
+                    verify=partial(_verify, plan, self.cluster),
+                    write=partial(_write, plan),
+                )
+            )
+        return found
+
+    def _far(self, src: Ints, dst: Ints) -> Bools:
+        return self.cluster.paths(src, dst).kind == LinkKind.NETWORK
+
+
+def _verify(plan: Callable[[], ExecutionPlan], cluster: Cluster) -> list[Finding]:
+    return verify_plan(plan(), multiprocessors=cluster.gpu.multiprocessors, same_bits=True)
+
+
+def _write(plan: Callable[[], ExecutionPlan], stream: BinaryIO) -> None:
+    write_plan(plan(), stream)
+
+
+_subject = lru_cache(maxsize=8)(_Subject)
+
+
+def _checked_subject(cluster: Cluster, schedule: Schedule, call: Call) -> _Subject:
+    collective = schedule.collective
+    if collective.pieces is not None:
+        raise LimitError("MSCCL++ plans have equal chunks. Use --target torch for an uneven all-to-all.")
+    if collective.kind.reduces and call.dtype not in limits.SUMMED_TYPES:
+        raise LimitError(
+            f"MSCCL++ cannot sum {call.dtype}: "
+            + (
+                "on CUDA an fp8 call returns without doing anything. "
+                if "float8" in call.dtype
+                else "it has no kernel. "
+            )
+            + f"Use one of {', '.join(limits.SUMMED_TYPES)}, or another target."
+        )
+    max_peers(cluster, call)
+    _require("moves", len(schedule.moves) * schedule.symmetry.order, _MAX_MOVES, "Use --target torch.")
+    subject = _subject(cluster, schedule, call.in_place)
+    scratch_bytes = subject.staging.scratch_chunks * (call.max_bytes // collective.buffer_chunks)
+    _require("bytes of scratch", scratch_bytes, limits.BUFFER_BYTES, "Lower --size or --max-size.")
+    if call.max_scratch_bytes is not None:
+        _require("bytes of scratch", scratch_bytes, call.max_scratch_bytes, "Raise --max-scratch.")
+    return subject
+
+
+def _blocks(cluster: Cluster, call: Call) -> int:
+    return min(cluster.gpu.multiprocessors, call.max_blocks or cluster.gpu.multiprocessors)
+
+
+def _require(what: str, needed: int, limit: int, remedy: str) -> None:
+    if needed > limit:
+        raise LimitError(
+            f"The limit on {what} is {limit} for mscclpp here, and this plan needs {needed}. {remedy}"
+        )

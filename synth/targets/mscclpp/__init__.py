@@ -1,0 +1,1 @@
+"""MSCCL++ execution plans: one-sided writes, signals and waits."""
