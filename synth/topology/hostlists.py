@@ -40,7 +40,9 @@ def compress_hosts(names: Iterable[str]) -> list[str]:
     """Host lists that expand to these names in this order: one for each stretch that differs in a number."""
     parts = (_NUMBERED.findall(name)[0] if _NUMBERED.match(name) else (name, "", "") for name in names)
     lists = []
-    for (prefix, suffix), stretch in itertools.groupby(parts, key=lambda part: (part[0], part[2])):
+    for (prefix, suffix, _), stretch in itertools.groupby(
+        parts, key=lambda part: (part[0], part[2], not part[1])
+    ):
         ranges: list[list[str]] = []
         for _, digits, _ in stretch:
             if not digits:

@@ -200,7 +200,7 @@ def test_a_node_with_other_nics_than_the_network_still_combines(tmp_path, nics):
         ("\n".join(helpers.SWITCHED.split("\n")[:4]), 4, "row of GPU3 is missing"),
         (helpers.SWITCHED[: helpers.SWITCHED.index("\nGPU2") + 14], 4, "needs 9 cells"),
         (helpers.AMD_SMI[:-12], 9, "row of 0000:22:00.0"),
-        (helpers.PCI_TREE[:300], 7, "broken XML"),
+        (helpers.PCI_TREE[:300], 8, "broken XML"),
         ('<!DOCTYPE s [<!ENTITY a "b">]>\n<system/ >&a;<system >', 1, "entities"),
         ("\nSwitchName=a Nodes=n[1-999999999999]", 2, "past the limit"),
         ("SwitchName=a Nodes=r[1-999]n[1-999]", 1, "past the limit"),

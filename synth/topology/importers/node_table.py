@@ -88,13 +88,16 @@ def _with_its_counts(facts: NodeFacts) -> list[str]:
 
 
 def _lookalike(facts: NodeFacts, notes: list[str]) -> Node | None:
-    """Stands in for --like where the file names a node, or hides the links of a machine that is plain."""
+    """Stands in for --like where the file names a node, or hides the links of one that it fits."""
     if facts.like:
         return catalogue.node(facts.like)
-    if facts.wiring is None and facts.gpu and (names := _with_its_counts(facts)):
-        notes.append(f"What the file does not show is as in {names[0]}, which has the same GPUs and NICs.")
-        return catalogue.node(names[0])
-    return None
+    names = _with_its_counts(facts) if facts.wiring is None else []
+    if len(names) > 1:  # the generation of PCIe tells apart those of one shape
+        gpu = facts.gpu or (devices.likeliest_gpu(facts) if facts.pcie_gbs else None)
+        names = [name for name in names if catalogue.node(name).gpu == gpu]
+    if names:
+        notes.append(f"What the file does not show is as in {names[0]}, which it fits. Or pass --like.")
+    return catalogue.node(names[0]) if names else None
 
 
 def _unstated_wiring(facts: NodeFacts, like: Node | None, notes: list[str]) -> Wiring:
@@ -106,7 +109,7 @@ def _unstated_wiring(facts: NodeFacts, like: Node | None, notes: list[str]) -> W
         lanes = max(wiring.switched.values(), default=0)
         direct = {pair: count for pair, count in wiring.direct.items() if max(pair) < facts.gpus}
         return Wiring(direct, dict.fromkeys(range(facts.gpus), lanes) if lanes else {}, wiring.lane_gbs)
-    candidates = f" ({some(names)} have these counts)" if (names := _with_its_counts(facts)) else ""
+    candidates = f" (its counts fit {some(names)})" if (names := _with_its_counts(facts)) else ""
     notes.append(
         "The file cannot show NVLink or xGMI, so the GPUs talk over PCIe alone. "
         f"If they have such links, import it with --like{candidates}."

@@ -18,6 +18,7 @@ _KEYS = {"switchname", "blockname", "nodes", "switches", "linkspeed", "level", "
 _CONF = re.compile(r"(?im)^[ \t]*(switchname|blockname)[ \t]*=")
 _YAML = re.compile(r"(?m)^[ \t]*(?:- +)?topology *:")
 _YAML_LISTS = (("switch", "tree", "switches"), ("block", "block", "blocks"), ("ring", "ring", "rings"))
+_UNLISTED = "unlisted"
 _MAX_NAMES = 8 * MAX_HOSTS  # a host may be listed at each level, and in several topologies
 
 
@@ -53,11 +54,13 @@ def read(text: Text) -> NetworkFacts:
     assumptions: list[str] = []
     tree, blocks = (_widest(topologies, kind, assumptions) for kind in ("switch", "block"))
     leaves = _members(tree, hosts, "leaf", assumptions)
+    block_members = _members(blocks, hosts, "block", assumptions)
+    alone = [(host,) for host in block_members.pop(_UNLISTED, [])]
     return NetworkFacts(
         hosts=tuple(hosts),
         plugs=tuple(Plug(host, leaf) for leaf, members in leaves.items() for host in members),
         trunks=_trunks(text, tree),
-        blocks=tuple(map(tuple, _members(blocks, hosts, "block", assumptions).values())),
+        blocks=(*map(tuple, block_members.values()), *alone),
         assumptions=tuple(assumptions),
     )
 
@@ -173,12 +176,10 @@ def _members(
     if twice:
         assumptions.append(f"Listed on more than one {what}, and kept on the first: {some(twice)}.")
     if rest := [host for host in hosts if host not in group_of]:
-        assumptions.append(
-            f"On no {what} of the topology that is used, so on one of their own: {some(rest)}."
-        )
+        assumptions.append(f"On no {what} of the topology that is used, so kept apart: {some(rest)}.")
     members: dict[str, list[str]] = {}
     for host in hosts:
-        members.setdefault(group_of.get(host, "unlisted"), []).append(host)
+        members.setdefault(group_of.get(host, _UNLISTED), []).append(host)
     return members
 
 

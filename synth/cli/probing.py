@@ -1,0 +1,124 @@
+"""`synth probe plan` and `synth probe judge`."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+
+import click
+
+from synth.cli import options
+from synth.cli.output import print_json, print_table, progress, warn
+
+
+@click.group("probe")
+def command() -> None:
+    """Plan link tests, and find faults from their results.
+
+    \b
+    Example:
+      synth probe plan cluster.toml -o probe.sh
+      sh probe.sh > results.csv
+      synth probe judge cluster.toml results.csv -o today.toml
+    """
+
+
+@command.command("plan")
+@options.cluster
+@options.nodes
+@options.fabric
+@options.ranks
+@options.output("Write the tests here: a script if the name ends in .sh, or else CSV to fill in.")
+@options.as_json
+def plan(
+    cluster: str, nodes: int | None, fabric: str | None, ranks: str | None, output: str | None, as_json: bool
+) -> None:
+    """Rounds of pair tests that share no link and cover every NIC.
+
+    Under pinned routing they cover every uplink too. Otherwise a test can only name the leaf.
+
+    \b
+    Example:
+      synth probe plan ndv5 --nodes 64 -o probe.sh
+    """
+    from synth import files
+    from synth.fleet import probe_files, probe_rounds
+    from synth.topology import loading
+
+    with progress("Choosing tests"):
+        built = loading.cluster(cluster, nodes=nodes, fabric=fabric, ranks=ranks)
+        rounds = probe_rounds.plan_probes(built)
+        tests = probe_files.rows(built, rounds)
+    if not built.node.nic_names and any(" -d mlx5_" in row.command for row in tests[:1]):
+        warn("The commands take nic0 to be mlx5_0, and so on. Give the node its `nic_names` if they differ.")
+    if output:
+        files.write_text(
+            output, (probe_files.as_script if output.endswith(".sh") else probe_files.as_csv)(tests)
+        )
+    if as_json:
+        print_json({"rounds": len(rounds), "tests": [asdict(row) for row in tests], "path": output})
+    elif output:
+        click.echo(f"Wrote {len(tests)} tests in {len(rounds)} rounds to {output}.")
+    else:
+        print_table(
+            [
+                (r.round, r.test, r.src, r.dst, r.via or "-", f"{r.expected_gbs:.1f}", r.command)
+                for r in tests
+            ],
+            ("round", "test", "from", "to", "via", "expected GB/s", "command"),
+        )
+
+
+@command.command("judge")
+@options.cluster
+@click.argument("results")
+@options.nodes
+@options.fabric
+@options.ranks
+@options.output("Write the cluster file, with the faults that were found, here.")
+@options.as_json
+def judge(
+    cluster: str,
+    results: str,
+    nodes: int | None,
+    fabric: str | None,
+    ranks: str | None,
+    output: str | None,
+    as_json: bool,
+) -> None:
+    """Good and bad nodes, NICs and links, from the results of `probe plan`'s tests.
+
+    RESULTS is CSV with the columns `test` and `measured_gbs`. Give the cluster that the tests were made for.
+
+    \b
+    Example:
+      synth probe judge ndv5 results.csv --nodes 64 -o today.toml
+    """
+    from synth.fleet import diagnosis, probe_files, probe_rounds
+    from synth.topology import loading
+
+    with progress("Judging"):
+        built = loading.cluster(cluster, nodes=nodes, fabric=fabric, ranks=ranks)
+        rounds = probe_rounds.plan_probes(built)
+        measured = probe_files.read_results(results, probe_files.rows(built, rounds))
+        found = diagnosis.diagnose(built, [probe for probes in rounds for probe in probes], measured)
+    for message in found.warnings:
+        warn(message)
+    if output:
+        loading.write_cluster_file(found.description, output)
+    bad = [
+        {"part": f.label, "kind": f.part.kind, "share": f.share, "tests": f.tests, "or": f.alternatives}
+        for f in found.faults
+    ]
+    if as_json:
+        rest = {"good": found.good, "untested": found.untested, "unexplained": found.unexplained}
+        print_json({"bad": bad, **rest, "faults": found.description.faults, "path": output})
+        return
+    rows = [
+        (" or ".join((f.label, *f.alternatives)), f.part.kind, f"{f.share:.0%}", f.tests)
+        for f in found.faults
+    ]
+    print_table(rows, ("bad part", "kind", "rate left", "tests") if rows else ())
+    counts = [f"{len(names)} {kind.replace('nics', 'NICs')}" for kind, names in found.good.items() if names]
+    click.echo(f"{'' if rows else 'No fault found. '}Good: {', '.join(counts) or 'nothing'}.")
+    if output:
+        click.echo(f"Wrote {output}.")
