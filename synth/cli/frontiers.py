@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import click
 
 from synth.cli import options, output
 
+_Command = TypeVar("_Command", bound=Callable[..., Any])
 _KEYS = ("chunks", "steps", "rounds", "status", "reason")
 
 
-def _count(name: str, metavar: str, help: str, most: int = 1024) -> Any:
+def _count(name: str, metavar: str, help: str, most: int = 1024) -> Callable[[_Command], _Command]:
     return click.option(name, type=click.IntRange(1, most), metavar=metavar, help=help)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import re
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -115,7 +116,7 @@ class Algorithm:
             for rank in members:
                 self._values[chunk, rank] = _Value(contributors, [operation], after=(operation,))
 
-    def _schedule(self, cluster: Cluster) -> Schedule:
+    def _schedule(self, cluster: Cluster, name: str) -> Schedule:
         """The finished algorithm, checked against its collective and its cluster."""
         self._check_results()
         moves = Moves.of(*np.array(self._moves, np.int64).reshape(-1, 5).T)
@@ -126,11 +127,11 @@ class Algorithm:
                 f"on {cluster.name}. Relay {self._describe(moves.chunk[row])} through another rank."
             )
         moves = assign_steps(moves, np.array(self._before, np.int64).reshape(-1, 2))
-        schedule = Schedule.whole("dsl", self._collective, moves)
+        schedule = Schedule.whole(self.name or name, self._collective, moves)
         try:
             check_schedule(schedule)
         except VerificationError as error:  # all else has been checked: only the order of sums is left
-            chunk = int(str(error).split("chunk ")[1].split()[0].rstrip("."))
+            chunk = int(re.findall(r"chunk (\d+)", str(error))[0])
             raise VerificationError(
                 f"{self._last_line(chunk)}: {error} Sum it on one rank and copy it, or use exchange."
             ) from error

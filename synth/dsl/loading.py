@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,34 +17,34 @@ from synth.kinds import Kind
 from synth.schedule import Schedule
 from synth.topology.model import Cluster
 
-Source = StrPath | Algorithm | Callable[..., Algorithm]
+Source = StrPath | Schedule | Algorithm | Callable[..., Algorithm]
 
 
 def load(source: Source, cluster: Cluster, collective: str, root: int = 0) -> Schedule:
     """The schedule of an algorithm, of a function that returns one, or of a file of such functions.
 
     In a file, the function has the name of its collective. It is given the cluster and, where the
-    collective has one, the root. The file is a Python program and is run as one.
+    collective has one, the root. The file is a Python program and is run as one. A finished schedule is
+    given back as it is.
     """
     kind, name = Kind.parse(collective), "dsl"
     arguments = (cluster, root) if kind.rooted else (cluster,)
     algorithm: object = source
     if callable(source):
         algorithm, name = source(*arguments), getattr(source, "__name__", name)
-    elif not isinstance(source, Algorithm):
+    elif isinstance(source, str | os.PathLike):
         with _running(str(source)):
             algorithm, name = _function_in(source, kind)(*arguments), Path(source).stem
-    if not isinstance(algorithm, Algorithm):
+    if not isinstance(algorithm, Algorithm | Schedule):
         raise InputError(f"{name} gave {algorithm!r:.40}. End its function with `return` and the Algorithm.")
-    made = algorithm._collective
+    made = algorithm.collective if isinstance(algorithm, Schedule) else algorithm._collective
     if (made.kind, made.ranks, made.root * kind.rooted) != (kind, cluster.ranks, root * kind.rooted):
         roots = [f" with root {rank}" * kind.rooted for rank in (made.root, root)]
         raise InputError(
-            f"{name} is a {made.kind} on {made.ranks} ranks{roots[0]}, not a {kind} on {cluster.ranks} "
+            f"{name} is for {made.kind} on {made.ranks} ranks{roots[0]}, not {kind} on {cluster.ranks} "
             f"ranks{roots[1]}. Build it for the cluster and the collective that are planned."
         )
-    schedule = algorithm._schedule(cluster)
-    return replace(schedule, algorithm=algorithm.name or name)
+    return algorithm if isinstance(algorithm, Schedule) else algorithm._schedule(cluster, name)
 
 
 def _function_in(path: StrPath, kind: Kind) -> Any:

@@ -46,4 +46,5 @@ def _deadlines(operations: int, before: Ints) -> Ints:
     chain = [0] * operations  # the longest chain of operations that must follow
     for earlier, later in zip(*before[::-1].T.tolist(), strict=True):
         chain[earlier] = max(chain[earlier], chain[later] + 1)
-    return max(chain) - np.array(chain)
+    longest = max(chain)
+    return np.array([longest - length for length in chain])

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import TYPE_CHECKING
 
-from synth.errors import InfeasibleError, InputError, LimitError
+from synth.errors import InfeasibleError, InputError
 from synth.kinds import Kind
 from synth.solve.exact.prover import Point, Prover
 from synth.topology.model import Cluster
@@ -54,14 +54,12 @@ def plan_from(cluster: Cluster, points: list[Point], size: str | None, target: s
     plans, refusal = [], InfeasibleError("No point is feasible, so no plan is written. Allow more rounds.")
     for schedule in schedules if size else schedules[-1:]:
         collective = schedule.collective
-        at = size or collective.buffer_chunks << 20
+        at, root = size or collective.buffer_chunks << 20, collective.root if collective.kind.rooted else None
         try:
             plans.append(
-                plan(
-                    cluster, collective.kind, size=at, target=target, root=collective.root, algorithm=schedule
-                )
+                plan(cluster, collective.kind, size=at, target=target, root=root, algorithm=schedule)
             )
-        except LimitError as error:
+        except InfeasibleError as error:
             refusal = error
     if not plans:
         raise refusal

@@ -139,5 +139,6 @@ def _cost_of_padding(cluster: Cluster, target: str, sent_bytes: Ints, least_us: 
     return InfeasibleError(
         f"A plan for {target} cannot express alltoallv: use --target torch. Padding every pair to "
         f"{format_size(largest_bytes)} would make an alltoall of --size {largest_bytes * ranks}, which moves "
-        f"{growth:.1f}x the bytes and takes at least {format_time(padded_us)}, against {format_time(least_us)}."
+        f"{growth:.1f}x the bytes and takes at least {format_time(padded_us)}, "
+        f"against {format_time(least_us)}."
     )

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from synth.arrays import Ints, positions_within
 from synth.errors import InputError
-from synth.files import StrPath, read_bytes, read_text
+from synth.files import StrPath, decode_text, read_bytes
 from synth.planner.matrices.sheets import MAX_COUNT, Sheet, counts_in, is_number, read_sheet, whole_count
 from synth.units import MAX_SIZE_BYTES, parse_size
 
@@ -40,8 +40,8 @@ def read_traffic(
     if len(counts) != ranks or (token_bytes is None and counts.shape[1] != ranks):
         tokens = ", or give --token-bytes if the columns are experts" * (len(counts) == ranks)
         raise InputError(
-            f"{name} has {len(counts)} rows and {counts.shape[1]} columns, but the cluster has {ranks} ranks. "
-            f"Write a row for each sender and a column for each receiver{tokens or ', or set --nodes'}."
+            f"{name} has {len(counts)} rows and {counts.shape[1]} columns, but the cluster has {ranks} "
+            f"ranks. Write a row for each sender and a column for each receiver{tokens or ', or set --nodes'}."
         )
     if token_bytes is None:
         unit_bytes = math.gcd(int(np.gcd.reduce(counts, axis=None)), _ALIGNMENT_BYTES)
@@ -65,7 +65,7 @@ def _load(table: Table, what: str) -> tuple[str, Any]:
         return name, _npy(name, content)
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x80")):
         raise InputError(f"{name} is a workbook, an archive or a pickle. Save it as CSV, TSV, JSON or .npy.")
-    text = read_text(table, _MAX_FILE_BYTES)
+    text = decode_text(content)
     if not text.lstrip().startswith(("[", "{")):
         return name, read_sheet(text, name)
     try:
@@ -104,9 +104,9 @@ def _only_table(name: str, document: dict[str, Any]) -> Any:
 
 
 def _counts(name: str, rows: Any) -> Ints:
-    if isinstance(rows, np.ndarray) and rows.ndim == 2 and rows.size and rows.dtype.kind in "iu":
-        if rows.min() >= 0 and int(rows.max()) <= MAX_COUNT:
-            return rows.astype(np.int64)
+    whole = isinstance(rows, np.ndarray) and rows.ndim == 2 and rows.size and rows.dtype.kind in "iu"
+    if whole and rows.min() >= 0 and int(rows.max()) <= MAX_COUNT:
+        return np.array(rows, np.int64)
     rows = _plain(rows)
     if not isinstance(rows, list) or not rows or not all(isinstance(row, list) and row for row in rows):
         raise InputError(f"{name} is no table. Give a list of rows, each a list of counts.")

@@ -44,7 +44,7 @@ class Demands:
     def supply(self) -> Ints:
         """[commodity, rank]: the chunks held at the start."""
         at_origin = self.origin[:, None] == np.arange(self.wanted.shape[1])
-        return at_origin * (1 if self.multicast else self.wanted.sum(axis=1, keepdims=True))
+        return np.where(at_origin, 1 if self.multicast else self.wanted.sum(axis=1, keepdims=True), 0)
 
 
 class StepModel:
@@ -70,7 +70,7 @@ class StepModel:
         return status, self._named_chunks(sent)
 
     def _variables(self, steps: int) -> tuple[Ints, Ints]:
-        """`held[step, commodity, rank]` before each step and at the end, and `sent[step, commodity, pair]`."""
+        """`held[step, commodity, rank]` before each step and after all; `sent[step, commodity, pair]`."""
         graph, demands, step = self.graph, self.demands, np.arange(steps + 1)[:, None, None]
         reached = graph.distance[demands.origin] <= step
         to_go = np.where(demands.wanted[:, None, :] > 0, graph.distance, np.inf).min(axis=2)

@@ -150,7 +150,7 @@ def _stages(work: _Work, waste_us: float) -> tuple[Stages, float]:
     ends = [
         (end_us.max(axis=(1, 2, 3)) / length_us).max() for end_us in on_ports(target, busy_us)[1:]
     ] + beside
-    target, busy_us = taper(target, busy_us, waste_us, *ends.tolist())
+    target, busy_us = taper(target, busy_us, waste_us, ends.tolist())
 
     part, spread_us, deliver_us = on_ports(target, busy_us)
     ports_us = np.zeros((len(target) + 2, *work.inside_us.shape))
@@ -167,6 +167,6 @@ def _fill(step_us: Floats, ports_us: Floats, inside_us: Floats) -> tuple[Floats,
     room = ((step_us[:, None, None, None] - ports_us + 1e-9) / (inside_us + 1e-12)).min(axis=(2, 3))
     filled = np.cumsum(room, axis=0)
     overrun_us = ((1 - filled[-1]).clip(0) * inside_us.max(axis=(1, 2))).max()
-    filled = (filled / np.minimum(filled[-1], 1)).clip(max=1)
+    filled = (filled / np.minimum(filled[-1], 2)).clip(max=1)  # where it can, it leaves half the room
     filled[1:] -= filled[:-1].copy()
     return filled, float(overrun_us)

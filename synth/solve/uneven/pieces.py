@@ -96,7 +96,7 @@ def _merge(first: Ints, second: Ints) -> tuple[Ints, Ints, Ints]:
     lengths = ends[order]
     lengths[1:] -= lengths[:-1].copy()
     at = np.flatnonzero(lengths)
-    in_first = np.cumsum(order < len(first))[at] - (order[at] < len(first))
+    in_first: Ints = np.cumsum(order < len(first))[at] - (order[at] < len(first))
     return in_first, at - in_first, lengths[at]
 
 

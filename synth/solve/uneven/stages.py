@@ -11,7 +11,7 @@ import math
 
 import numpy as np
 
-from synth.arrays import Bools, Floats, Ints, positions_within
+from synth.arrays import Bools, Floats, Ints
 
 
 def busiest_us(work_us: Floats) -> float:
@@ -41,39 +41,40 @@ def one_to_one(work_us: Floats, waste_us: float) -> tuple[Ints, Floats]:
     return np.array(targets), np.array(lengths)
 
 
-def taper(
-    target: Ints, busy_us: Floats, waste_us: float, spread: float, deliver: float
-) -> tuple[Ints, Floats]:
-    """The stages, longest first, and cut so that the first and the last are short.
+def taper(target: Ints, busy_us: Floats, waste_us: float, shares: list[float]) -> tuple[Ints, Floats]:
+    """The stages, cut and sorted so that they grow from a short first one and shrink to a short last one.
 
-    Nothing hides the first spread or the last delivery, which take the shares `spread` and `deliver` of
-    their stage's time. From each end, stages grow as fast as their neighbours can hide these.
+    Nothing hides the first spread or the last delivery, which take these `shares` of their stage's time.
     """
     order = np.argsort(-busy_us.max(axis=1), kind="stable")
     target, busy_us = target[order], busy_us[order]
     edges_us = np.concatenate([[0], np.cumsum(busy_us.max(axis=1))])
-    total_us = float(edges_us[-1])
-    shares = [min(max(share, 1e-3), 1) for share in (spread, deliver)]
-    lengths_us = []
-    for share in shares:  # where a shorter end would save less than its further stages cost
+    rising_us, falling_us = _marks_us(float(edges_us[-1]), waste_us, shares)
+    marks_us = np.array([*rising_us, *falling_us])
+    after = np.searchsorted(edges_us, marks_us)
+    worth_it = np.minimum(marks_us - edges_us[after - 1], edges_us[after] - marks_us) > waste_us
+    starts_us = np.sort(np.concatenate([edges_us[:-1], marks_us[worth_it]]))
+    stage = np.searchsorted(edges_us, starts_us, side="right") - 1
+    left_us = (busy_us[stage] - (starts_us - edges_us[stage])[:, None]).clip(0)
+    left_us[:-1] -= left_us[1:] * (stage[1:] == stage[:-1])[:, None]
+    rises = starts_us < max(rising_us, default=0)
+    order = np.lexsort((np.where(rises, 1, -1) * left_us.max(axis=1), ~rises))
+    return target[stage[order]], left_us[order]
+
+
+def _marks_us(total_us: float, waste_us: float, shares: list[float]) -> tuple[list[float], list[float]]:
+    """Where to cut, from either end: each stage is as long as its outer neighbour can hide the share of."""
+    shares, lengths_us = [min(max(share, 1e-6), 1) for share in shares], []
+    for share in shares:  # a shorter end would save less than its further stages cost
         growth_us = total_us * (1 / share - 1) / 2
-        lengths_us.append(math.sqrt(growth_us**2 + waste_us * total_us / share) - growth_us)
-    marks_us = [0.0], [0.0]
-    while total_us - marks_us[0][-1] - marks_us[1][-1] > 1.5 * min(lengths_us):
+        best_us = math.sqrt(growth_us * growth_us + waste_us * total_us / share) - growth_us
+        lengths_us.append(max(best_us, waste_us / share))
+    marks_us = [0.0], [total_us]
+    while marks_us[1][-1] - marks_us[0][-1] > 1.5 * min(lengths_us):
         end = int(lengths_us[1] <= lengths_us[0])
-        marks_us[end].append(marks_us[end][-1] + lengths_us[end])
+        marks_us[end].append(marks_us[end][-1] + (1 - 2 * end) * lengths_us[end])
         lengths_us[end] /= shares[end]
-    marks = np.array([*marks_us[0], *(total_us - mark for mark in reversed(marks_us[1]))])
-    numbers = np.arange(len(marks))
-    edges = np.interp(edges_us, marks, numbers)
-    cuts = np.maximum(np.rint(np.diff(edges)), 1).astype(np.int64)
-    stage, nth = np.repeat(np.arange(len(cuts)), cuts), positions_within(cuts)
-    starts_us = (
-        np.interp(edges[stage] + nth * (np.diff(edges) / cuts)[stage], numbers, marks) - edges_us[stage]
-    )
-    left_us = (busy_us[stage] - (starts_us * (nth > 0))[:, None]).clip(0)
-    left_us[:-1] -= left_us[1:] * (nth[1:, None] > 0)
-    return target[stage], left_us
+    return marks_us[0][1:], marks_us[1][1:]
 
 
 def _match(left: Floats, affordable: Floats, length_us: float) -> list[int]:
