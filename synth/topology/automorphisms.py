@@ -48,12 +48,13 @@ class Graph:
         edge_image[order] = edge_order
         return edge_image
 
-    def largest_order(self) -> int:
-        """No group of shifts is larger: its order divides the number of ranks that look alike."""
+    @cached_property
+    def looks(self) -> Ints:
+        """Of each rank: a number that it shares with every rank that an automorphism may take it to."""
         mark = np.isin(np.arange(self.vertices), self.vertex_of_rank).astype(np.uint64)
         for _ in range(8):
             np.add.at(mark, self.tail, _mixed(mark[self.head] + _mixed(~self.colour.astype(np.uint64))))
-        return int(np.gcd.reduce(np.unique(mark[self.vertex_of_rank], return_counts=True)[1]))
+        return np.unique(mark[self.vertex_of_rank], return_inverse=True)[1]
 
     def _keys(self, tail: Ints, head: Ints) -> Ints:
         return (tail * self.vertices + head) * (int(self.colour.max(initial=0)) + 1) + self.colour
@@ -118,7 +119,8 @@ def enlarged(graph: Graph, grid: Ints, tiers: Sequence[Ints]) -> Ints:
     """
     if len(grid) == 1 or len(graph.tail) > 2 * MAX_SEARCHED_EDGES:
         return grid
-    best, chance, fewest = grid, random.Random(0), grid.size // graph.largest_order()
+    fewest = grid.size // np.gcd.reduce(np.bincount(graph.looks))  # orbits: each lies within one look
+    best, chance = grid, random.Random(0)
     none, anywhere = np.arange(grid.size), np.zeros(grid.size, np.int64)
     attempts = [(grid, tiers), (none, tiers), (none, ()), (none, ())]
     for found, stages in attempts[: 4 if grid.size <= 256 else 1]:

@@ -132,7 +132,7 @@ class Generated:
             for side, at in ((up, src[pairs]), (down, dst[pairs])):
                 if layout.has_spines:
                     side.append(Loads.whole(pairs, self.trunks.between(at, parent[at])))
-                elif transit:
+                elif transit and len(pairs):
                     side.append(Loads.of(self._to_global_links[at]).among(pairs))
             src, dst = (parent[np.minimum(at, len(parent) - 1)] for at in (src, dst))
             pairs = pairs[src[pairs] != dst[pairs]]

@@ -80,7 +80,7 @@ class Machine:
         own = np.arange(len(self.hosts))[:, None]
         shared = np.where(inside.b == self.node.domain_switch, self.domain_of_node[:, None], own)
         shared_a = np.where(inside.a == self.node.domain_switch, self.domain_of_node[:, None], own)
-        gbs = np.tile(inside.gbs, (len(self.hosts), 1))
+        gbs = inside.gbs[None].repeat(len(self.hosts), axis=0)
         for number, node in self.damaged.items():
             gbs[number] = node.cables.gbs
         copies = Cables.of(

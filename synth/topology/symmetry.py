@@ -57,7 +57,7 @@ def _graph(machine: Machine) -> Graph:
 def _searched(graph: Graph, tiers: Sequence[Ints]) -> Ints:
     """The best grid for a graph of any shape, with the axes that cross the outer tiers first."""
     ranks = len(graph.vertex_of_rank)
-    guess = _stacked(list(np.arange(ranks)[:, None]), [0] * ranks, tiers)
+    guess = _stacked(list(np.arange(ranks)[:, None]), graph.looks.tolist(), tiers)
     grid = enlarged(graph, confirmed(graph, guess)[0], tiers)
     crossed = {a: sum(bool(np.any(t[generator(grid, a)] != t)) for t in tiers) for a in range(1, grid.ndim)}
     return grid.transpose(0, *sorted(crossed, key=lambda axis: -crossed[axis]))

@@ -19,6 +19,8 @@ CLUSTERS = {
     "dead router link": lambda: made(
         "p4d", 6, {"leaf0-leaf1": 0}, kind="dragonfly", nodes_per_pod=3, nodes_per_leaf=1
     ),
+    "one dragonfly group": lambda: made(nodes=3, kind="dragonfly"),
+    "slow lone GPU": lambda: made("ncv4-1gpu", 3, {"node1": 0.5}),
     "rail-only pods": lambda: made("dgx1", 4, kind="rail-only", nodes_per_pod=2),
     "two planes": lambda: made(nodes=4, planes=2, attachment="nic-per-plane", nodes_per_pod=2),
     "dead rail": lambda: made(faults={"leaf3": 0}),
