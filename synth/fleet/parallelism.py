@@ -15,10 +15,6 @@ from synth.topology.model import Cluster
 
 MAX_FLOWS = 1 << 22
 
-# From the kind that most needs to be close, to the one that least does, with its calls in a typical step:
-# 32 microbatches through 8 layers of a stage, and the last two buckets of gradients, which nothing hides.
-CALLS_PER_STEP = {"tensor": 1024, "expert": 1024, "pipeline": 64, "data": 2}
-
 
 @dataclass(frozen=True)
 class Parallelism:
@@ -48,7 +44,10 @@ class Parallelism:
         return Parallelism(tensor, pipeline, expert, replicas)
 
     def groups(self) -> dict[str, Ints]:
-        """[group, member] for each kind with more than one member. A pipeline's are its pairs of neighbours."""
+        """[group, member] of each kind, first the one that most needs to be close. Groups of one are left out.
+
+        A pipeline's groups are its pairs of neighbours.
+        """
         rank = np.arange(self.pipeline * self.data * self.tensor).reshape(self.pipeline, self.data, -1)
         data = rank.transpose(0, 2, 1)
         groups = {

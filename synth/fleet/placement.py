@@ -16,11 +16,12 @@ from synth import files
 from synth.arrays import Ints
 from synth.errors import InputError, unknown_name
 from synth.fleet.host_orders import Spread, good_orders
-from synth.fleet.parallelism import CALLS_PER_STEP, Parallelism, group_time_us
+from synth.fleet.parallelism import Parallelism, group_time_us
 from synth.topology.hostlists import MAX_HOSTS, expand_hosts, natural_order
 from synth.topology.model import Cluster
 
 MAX_PLACED_HOSTS = 16_384
+_CALLS_PER_STEP = {"tensor": 1024, "expert": 1024, "pipeline": 32}  # 32 microbatches through 8 layers
 _PRICED_CLASSES = 16
 _PRICED_ORDERS = 12
 
@@ -97,8 +98,9 @@ def _choose(
 
 
 def step_us(outcomes: dict[str, Outcome]) -> float:
-    """The communication of a typical step, with nothing overlapped."""
-    return sum(CALLS_PER_STEP[kind] * outcome.time_us for kind, outcome in outcomes.items())
+    """What a typical step waits for. Gradients travel behind other work, so they count only when alone."""
+    waits_us = [calls * outcomes[kind].time_us for kind, calls in _CALLS_PER_STEP.items() if kind in outcomes]
+    return sum(waits_us or [outcome.time_us for outcome in outcomes.values()])
 
 
 def read_hosts(hosts: str) -> list[str]:
