@@ -34,7 +34,7 @@ _ROW = re.compile(
 _REST_OF_ROW = re.compile(rf"(?:^|(?<=[:\]\w]))(?:\s+{_TIMING}){{1,2}}\s*$")
 _RANK = re.compile(r"#\s*Rank\s+(\d{1,7})\s+(?:Group\s+(\d+)\s+)?Pid\s+\d+\s+on\s+(\S+)")
 _TEST = re.compile(r"(?<![a-z_])([a-z_]{1,30})_perf(?:_mpi)?\b")
-_SETTING = re.compile(r"NCCL_(ALGO|PROTO) set by environment to (\w+)\s*$")
+_SETTING = re.compile(r"NCCL_(ALGO|PROTO|MAX_NCHANNELS) set by environment to (\w{1,9})\.?\s*$")
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,7 @@ class Log:
     launch: str
     algorithm: str | None  # as forced by NCCL_ALGO, in lower case
     protocol: str | None
+    max_channels: int | None
 
 
 @dataclass
@@ -238,7 +239,12 @@ def _log(run: _Run, path: str, ranks: int, wanted: Kind | None) -> Log:
         )
     if not run.rows:
         raise InputError(f"{path} has no rows that passed their check. Mend the run, then measure again.")
-    forced = run.settings.get("ALGO"), run.settings.get("PROTO")
+    channels = run.settings.get("MAX_NCHANNELS", "")
+    forced = (
+        run.settings.get("ALGO"),
+        run.settings.get("PROTO"),
+        int(channels) if channels.isdecimal() else None,
+    )
     return Log(path, (settled or kinds)[0], ranks, tuple(run.rows), run.dropped, run.launch, *forced)
 
 

@@ -12,10 +12,12 @@ from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components, shortest_path
 
 from synth.arrays import Floats, Ints
-from synth.costmodel.rates import US_PER_BYTE_AT_1_GBS
 from synth.costmodel.traffic import fullest_lane
 from synth.kinds import Kind
 from synth.topology.model import Cluster, Level, LinkKind, Paths
+
+DIRECT_KINDS = (Kind.ALLTOALL, Kind.ALLTOALLV, Kind.GATHER, Kind.SCATTER)
+"""The library has no algorithm for these: it sends each piece to its rank."""
 
 _LISTED_RANKS = 32
 """Up to so many ranks, every pair is routed. Beyond, the levels' capacities stand in."""
@@ -37,7 +39,7 @@ class Outline:
     far_gbs: float
     round_trip_us: float  # of the wires that an acknowledgement must cross
     window_bytes: float  # of one connection
-    direct_us_per_byte: tuple[float, float] | None  # near and far; None where a pair is out of reach
+    direct_gbs: tuple[float, float] | None  # near and far, of the message; None if a pair is out of reach
 
     @property
     def per_domain(self) -> int:
@@ -63,7 +65,6 @@ def outline(cluster: Cluster, kind: Kind, queue_pairs: int = 1, root: int = 0) -
     far_gbs = far.ring_gbs()
     if len(sizes) > 1 and cluster.ranks <= _LISTED_RANKS:
         far_gbs = min(far_gbs, _least_cut(_fair_rates(cluster, np.arange(cluster.ranks)), domain))
-    direct = kind in (Kind.ALLTOALL, Kind.ALLTOALLV, Kind.GATHER, Kind.SCATTER)
     return Outline(
         cluster.ranks,
         len(sizes),
@@ -75,7 +76,7 @@ def outline(cluster: Cluster, kind: Kind, queue_pairs: int = 1, root: int = 0) -
         far_gbs,
         round_trip_us=2 * float(np.where(onward.one_way, 0, onward.latency_us).max(initial=0)),
         window_bytes=float(onward.window_bytes.min(initial=np.inf)) * queue_pairs,
-        direct_us_per_byte=_direct(far, kind, root, members, near_gbs) if direct else None,
+        direct_gbs=_direct(far, kind, root, members, near_gbs) if kind in DIRECT_KINDS else None,
     )
 
 
@@ -98,8 +99,8 @@ class _Far:
         rates = (self.capacity_gbs(level, np.array(2.0 * self.rails)).min() for level in self.levels)
         return float(min(rates, default=np.inf))
 
-    def direct_us_per_byte(self, kind: Kind, root: int) -> float:
-        ranks, time_us = self.cluster.ranks, 0.0
+    def direct_gbs(self, kind: Kind, root: int) -> float:
+        ranks, rate_gbs = self.cluster.ranks, np.inf
         for level in self.levels:
             inside = np.bincount(level.group)
             pairs = inside * (ranks - inside)
@@ -108,8 +109,8 @@ class _Far:
             capacity_gbs = self.capacity_gbs(level, np.maximum(pairs / self.rails, 2.0 * self.rails))
             if kind is Kind.GATHER and level is self.levels[0]:
                 capacity_gbs[level.group[root]] /= self.rails  # all of it arrives on the root's own rail
-            time_us = max(time_us, float((pairs / ranks / capacity_gbs).max()) * US_PER_BYTE_AT_1_GBS)
-        return time_us
+            rate_gbs = min(rate_gbs, float((capacity_gbs * ranks / pairs).min()))
+        return rate_gbs
 
     def capacity_gbs(self, level: Level, connections: Floats) -> Floats:
         """What so many connections get out of each group, given that they know no faults and may collide."""
@@ -220,12 +221,12 @@ def _least_cut(rates_gbs: Floats, group: Ints) -> float:
 
 
 def _direct(far: _Far, kind: Kind, root: int, members: Ints, near_gbs: float) -> tuple[float, float] | None:
-    """The busiest near and far links' time per byte of message, when every piece goes straight to its rank."""
+    """The rates that the near and the far links allow, when every piece goes straight to its rank."""
     cluster, ranks = far.cluster, far.cluster.ranks
-    far_us = far.direct_us_per_byte(kind, root)
+    far_gbs = far.direct_gbs(kind, root)
     if len(members) > _LISTED_RANKS:
         in_reach = np.isin(members[1:], cluster.neighbours(int(members[0]))).all()
-        return ((ranks - 1) / ranks * US_PER_BYTE_AT_1_GBS / near_gbs, far_us) if in_reach else None
+        return (near_gbs * ranks / (ranks - 1), far_gbs) if in_reach else None
     listed = np.arange(ranks) if ranks <= _LISTED_RANKS else members
     paths = _between(cluster, listed, listed)
     linked = (np.diff(paths.shares.indptr) > 0).reshape(len(listed), -1)
@@ -239,9 +240,9 @@ def _direct(far: _Far, kind: Kind, root: int, members: Ints, near_gbs: float) ->
         demand[np.arange(len(listed)) != (root if len(listed) == ranks else 0)] = 0
     load = _relayed(demand.T if kind is Kind.GATHER else demand, hops).ravel() @ paths.shares
     used = np.flatnonzero(load)
-    time_us = load[used] * US_PER_BYTE_AT_1_GBS / cluster.links.nominal_gbs[used]
+    rates_gbs = cluster.links.nominal_gbs[used] / load[used]
     network = cluster.links.kind[used] == LinkKind.NETWORK
-    return float(time_us[~network].max(initial=0)), max(float(time_us[network].max(initial=0)), far_us)
+    return float(rates_gbs[~network].min(initial=np.inf)), float(rates_gbs[network].min(initial=far_gbs))
 
 
 def _relayed(demand: Floats, hops: Floats) -> Floats:

@@ -9,12 +9,12 @@ import numpy as np
 
 from synth.arrays import Floats
 from synth.targets.call import Protocol
+from synth.targets.msccl.limits import LIMITS
 from synth.topology.model import Cluster, LinkKind
 
 US_PER_BYTE_AT_1_GBS = 1e-3
 
-# What a receiver within the node can start on: a pass of the block's threads, or Simple's least slice.
-_LEAST_SLICE_BYTES = {Protocol.LL: 4 << 10, Protocol.LL128: 38_400, Protocol.SIMPLE: 32 << 10}
+_LEAST_SIMPLE_SLICE_BYTES = 32 << 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +22,7 @@ class Rates:
     """Times of one thread block and of one hop. Bytes are data, without the protocol's flags."""
 
     protocol: Protocol
+    payload_bytes: int  # of a full transfer, in the library of these GPUs' vendor
     efficiency: float  # data bytes per byte on a link
     send_us_per_byte: float
     copy_us_per_byte: float
@@ -33,11 +34,13 @@ class Rates:
     hop_us: Floats  # by `LinkKind`, without the wires
 
     def slice_bytes(self, transfer_bytes: Floats, *, network: bool) -> Floats:
-        """How much of a transfer must arrive before the receiver starts on it."""
-        least = _LEAST_SLICE_BYTES[self.protocol]
+        """How much of a transfer must arrive before the receiver starts on it.
+
+        Simple cuts a transfer in two. LL and LL128 stream it, but a NIC takes only whole ones.
+        """
         if self.protocol is Protocol.SIMPLE:
-            return np.minimum(transfer_bytes, np.maximum(transfer_bytes / 2, least))
-        return transfer_bytes if network else np.minimum(transfer_bytes, least)
+            return np.minimum(transfer_bytes, np.maximum(transfer_bytes / 2, _LEAST_SIMPLE_SLICE_BYTES))
+        return transfer_bytes if network else np.minimum(transfer_bytes, self.payload_bytes / 8)
 
 
 def protocol_rates(cluster: Cluster, protocol: Protocol) -> Rates:
@@ -49,6 +52,7 @@ def protocol_rates(cluster: Cluster, protocol: Protocol) -> Rates:
         hop_us[LinkKind.NETWORK] += constant("network.flush_us")
     return Rates(
         protocol,
+        payload_bytes=LIMITS["rccl" if cluster.gpu.vendor == "amd" else "msccl"].payload_bytes[protocol],
         efficiency=1.0 if simple else constant(f"{name}.efficiency"),
         send_us_per_byte=US_PER_BYTE_AT_1_GBS / (constant("block.send_gbs") * block_share),
         copy_us_per_byte=US_PER_BYTE_AT_1_GBS / (constant("block.copy_gbs") * block_share),
@@ -79,8 +83,7 @@ def ll128_is_safe(cluster: Cluster) -> bool:
 
     Like NCCL, trust them on GPUs known for it and over NVLink or the network, but not across PCIe.
     """
-    first = np.unique(cluster.node_of_rank, return_index=True)[1]
-    members = np.flatnonzero(cluster.node_of_rank == cluster.node_of_rank[first[0]])[:64]
+    members = np.flatnonzero(cluster.node_of_rank == np.bincount(cluster.node_of_rank).argmax())[:64]
     paths = cluster.paths(np.repeat(members, len(members)), np.tile(members, len(members)))
     return bool(cluster.constant("ll128.safe")) and not np.any(paths.kind[paths.reachable] == LinkKind.PCIE)
 
@@ -92,7 +95,7 @@ def link_constants(kinds: Iterable[int], queue_pairs: int = 1) -> list[str]:
         for kind in kinds
         for name in ("efficiency", "hop_us", "message_us")
     ]
-    return [*names, "network.queue_pair_us"] if queue_pairs > 1 and "network.hop_us" in names else names
+    return names + ["network.queue_pair_us"] * (queue_pairs > 1 and "network.hop_us" in names)
 
 
 def kernel_constants(protocol: Protocol, launch: str) -> list[str]:

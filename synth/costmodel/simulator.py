@@ -27,7 +27,6 @@ from synth.topology.model import Cluster, LinkKind
 from synth.units import format_size
 
 MAX_TRANSFERS = 2_000_000
-_MOST_SLICES = 8  # of one transfer
 _SLACK = 2e-4  # events this close, as a share of an iteration's time so far, happen together
 
 
@@ -180,7 +179,7 @@ class _World:
         if not connection:
             return 1
         slice_bytes = float(self.rates.slice_bytes(np.array(transfer_bytes), network=connection.buffered))
-        return min(math.ceil(transfer_bytes / slice_bytes), _MOST_SLICES)
+        return math.ceil(transfer_bytes / slice_bytes)
 
     def _work(self, flow: int, slice_bytes: float, messages: float, us_per_byte: float) -> _Process:
         if flow != NONE and not self.connections[flow].buffered:

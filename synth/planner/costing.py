@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from synth.costmodel import simulator
+from synth.costmodel import mscclpp, simulator
 from synth.costmodel.curve import Curve, launch_us
 from synth.costmodel.links import analyse_schedule
 from synth.costmodel.msccl import analyse
@@ -25,6 +25,7 @@ from synth.planner.plan_files import AnyPlan, read_plan
 from synth.schedule import Schedule
 from synth.targets.call import Protocol
 from synth.targets.msccl.program import Program
+from synth.targets.mscclpp.program import ExecutionPlan
 from synth.topology import loading
 from synth.topology.model import Cluster
 from synth.units import format_size, parse_size
@@ -64,7 +65,8 @@ def cost(
     `simulate` also runs an MSCCL plan in the simulator, and `trace` writes that run for Perfetto.
     """
     cluster = loading.cluster(cluster)
-    sizes = [parse_size(each) for each in (size if _is_several(size) else [size])]  # type: ignore[arg-type, union-attr, list-item]
+    several = size if isinstance(size, Iterable) and not isinstance(size, str) else [size]
+    sizes = [parse_size(each) for each in several]
     launch_us(cluster, launch)
     require_queue_pairs(queue_pairs)
     if trace is not None:
@@ -88,10 +90,6 @@ def cost(
     return predictions
 
 
-def _is_several(size: object) -> bool:
-    return isinstance(size, Iterable) and not isinstance(size, str)
-
-
 def _analysed(
     cluster: Cluster, what: StrPath | Plan, target: str | None, launch: str, queue_pairs: int
 ) -> tuple[AnyPlan | None, Curve]:
@@ -107,6 +105,8 @@ def _analysed(
         raise InputError(f"Cannot price a {type(what).__name__}. Give a path, a plan, or 'nccl:allreduce'.")
     if isinstance(plan, Schedule):
         return plan, (analyse_stages if target == "torch" else analyse_schedule)(cluster, plan)
+    if isinstance(plan, ExecutionPlan):
+        return plan, mscclpp.analyse(cluster, plan, launch=launch, queue_pairs=queue_pairs)
     return plan, analyse(cluster, plan, launch=launch, queue_pairs=queue_pairs)
 
 
@@ -137,7 +137,7 @@ def _stock(cluster: Cluster, name: str, launch: str, queue_pairs: int) -> Curve:
 
 
 def _warnings(cluster: Cluster, plan: AnyPlan | None, size_bytes: int, queue_pairs: int) -> tuple[str, ...]:
-    warnings = []
+    warnings = [mscclpp.UNCALIBRATED] if isinstance(plan, ExecutionPlan) else []
     if queue_pairs > 1 or (cluster.routing == "ecmp" and cluster.nodes > 1):
         warnings.append(
             "The effect of queue pairs and path collisions is uncalibrated: there is no public data."

@@ -1,0 +1,126 @@
+"""How well the cost model predicts published sweeps, each by constants that were fitted without it.
+
+`--write` instead fits the constants to all the sweeps, and writes them into `topologies/`.
+"""
+
+import argparse
+import itertools
+import os
+import time
+from pathlib import Path
+
+import numpy as np
+from _constants import factors_for, ship
+from _sweeps import read_published
+from measure import print_table
+
+import synth
+from synth.costmodel.fitting import fit, values_of
+from synth.costmodel.simulator import simulate
+from synth.costmodel.stock import stock_curve
+from synth.kinds import TUNED_KINDS
+from synth.units import format_size
+
+OWN_CLUSTERS = (("ndv4", 1), ("ndv4", 4), ("ndv5", 2), ("ndv2", 2), ("mi300x", 1), ("mi300x", 2))
+OWN_SIZES = (64 << 10, 16 << 20, 256 << 20)
+EVERY_SIZE = 2.0 ** np.linspace(10, 34, 1000)
+
+
+def left_out(published, factors, logs):
+    """Each sweep's predicted over measured times, after a fit to all the others that starts from `logs`."""
+    ratios = {}
+    for held in published:
+        others = [each.sweep for each in published if each is not held]
+        # A factor that only this sweep bears on goes back to 1 at once; the fit moves the rest.
+        start = logs * [any(s in factor.sweeps and s.weights.any() for s in others) for factor in factors]
+        ratios[held] = 1 + held.errors(values_of(held.sweep, factors, fit(others, factors, start, 0.1)[0]))
+    return ratios
+
+
+def percentiles(ratios):
+    errors = np.abs(np.concatenate(list(ratios)) - 1)
+    return [len(errors), *(f"{share:.1%}" for share in np.percentile(errors, [50, 90]))]
+
+
+def summary(ratios):
+    plans = {each: ratio for each, ratio in ratios.items() if each.has_plan}
+    stock = {each: ratio for each, ratio in ratios.items() if not each.has_plan and each.in_catalogue}
+    elsewhere = [ratio for each, ratio in ratios.items() if not each.has_plan and not each.in_catalogue]
+    yield "Known plans", *percentiles(plans.values()), "10%, 30%"
+    large = (ratio[each.sizes >= 16 << 20] for each, ratio in stock.items())
+    yield "Stock library, catalogue machines, from 16 MiB", *percentiles(large), "10%, -"
+    yield "Stock library, catalogue machines, all sizes", *percentiles(stock.values()), "25%, -"
+    if elsewhere:
+        yield "Stock library, other machines", *percentiles(elsewhere), "-"
+
+
+def orderings(ratios):
+    """For two plans of one collective on one machine that differ by over 15% at a size: is the order right?"""
+    for first, second in itertools.combinations([each for each in ratios if each.has_plan], 2):
+        if len({(each.kind, each.sweep.cluster.digest()) for each in (first, second)}) == 1:
+            _, ours, theirs = np.intersect1d(first.sizes, second.sizes, return_indices=True)
+            measured = first.sweep.measured_us[ours] / second.sweep.measured_us[theirs]
+            predicted = measured * ratios[first][ours] / ratios[second][theirs]
+            yield from ((predicted > 1) == (measured > 1))[np.maximum(measured, 1 / measured) > 1.15]
+
+
+def worst(ratios):
+    for each in sorted(ratios, key=lambda each: -np.median(np.abs(ratios[each] - 1)))[:10]:
+        errors = ratios[each] - 1
+        point = np.abs(errors).argmax()
+        yield (
+            each.name,
+            f"{np.median(np.abs(errors)):.0%}",
+            f"{errors[point]:+.0%} at {format_size(each.sizes[point])}",
+        )
+
+
+def own_plans():
+    """Predicted over simulated; predictions below the bound; and the time to price 1,000 sizes."""
+    ratios, below, slowest_s = [], 0, 0.0
+    for (name, nodes), kind, size in itertools.product(OWN_CLUSTERS, TUNED_KINDS, OWN_SIZES):
+        cluster = synth.cluster(name, nodes=nodes)
+        plan = synth.plan(cluster, kind, size=size, effort="low")
+        curve, program = plan._realization.curve, plan._realization.program
+        ratios.append(plan.time_us / simulate(cluster, program, plan.size_bytes).time_us)
+        bound_us = EVERY_SIZE * plan.bound_us / plan.size_bytes
+        rival = stock_curve(cluster, kind, algorithm="p2p" if kind == "alltoall" else "ring")
+        below += sum(int(np.sum(each.time_us(EVERY_SIZE) < bound_us)) for each in (curve, rival))
+        start = time.process_time()
+        curve.time_us(EVERY_SIZE)
+        slowest_s = max(slowest_s, time.process_time() - start)
+    count, median, high = percentiles([ratios])
+    yield f"Model against simulator, {count} plans: median, 90th percentile", f"{median}, {high}", "10%, -"
+    yield "The furthest apart", f"{min(ratios) - 1:+.0%}, {max(ratios) - 1:+.0%}", "-"
+    yield f"Predictions below the bound, of {2 * count * len(EVERY_SIZE):,}", below, 0
+    yield "Pricing an analysed plan at 1,000 sizes, at most", f"{slowest_s * 1e3:.2f} ms", "10 ms"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, default=os.environ.get("SYNTH_CORPUS"), help="the public data")
+    parser.add_argument("--write", action="store_true", help="ship the fit to all sweeps")
+    arguments = parser.parse_args()
+    folders = [arguments.data, arguments.data / "measurements"] if arguments.data else []
+    folder = next((folder for folder in folders if (folder / "index.csv").is_file()), None)
+    if folder is None:
+        parser.error("give the folder of the measurements with --data, or set SYNTH_CORPUS")
+    published = read_published(folder)
+    factors = factors_for([each.sweep for each in published])
+    logs, slopes = fit([each.sweep for each in published], list(factors.values()), reuse=0.03)
+    if arguments.write:
+        ship(factors, logs, slopes)
+        return
+    ratios = left_out(published, list(factors.values()), logs)
+    header = ["Sweeps", "Points", "Median error", "90th percentile", "Targets"]
+    print_table(f"Each of {len(published)} sweeps, left out of the fit", header, summary(ratios))
+    right = list(orderings(ratios))
+    print(
+        f"\nThe model picks the faster of two known plans in {sum(right)} of {len(right)} cases (target: 95%)."
+    )
+    print_table("The worst sweeps", ["Sweep", "Median error", "Worst point"], worst(ratios))
+    print_table("The product's own plans", ["Check", "Result", "Target"], own_plans())
+
+
+if __name__ == "__main__":
+    main()

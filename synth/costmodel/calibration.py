@@ -1,0 +1,176 @@
+"""Fits a cluster's constants to its own nccl-tests output."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from scipy.linalg import qr
+
+from synth.arrays import Floats
+from synth.costmodel.curve import Curve
+from synth.costmodel.fitting import Factor, Sweep, fit, values_of
+from synth.costmodel.layout import lay_out
+from synth.costmodel.logs import Log, read_logs
+from synth.costmodel.msccl import price
+from synth.costmodel.rates import kernel_constants, link_constants
+from synth.costmodel.stock import parse_algorithm, stock
+from synth.errors import InputError
+from synth.files import StrPath
+from synth.kinds import Kind
+from synth.targets.call import Protocol
+from synth.targets.msccl.limits import LIMITS
+from synth.targets.msccl.program import Program
+from synth.targets.msccl.reader import read_program
+from synth.topology import loading
+from synth.topology.documents import write_cluster_file
+from synth.topology.model import Cluster, Constant
+
+_SITE_SPREAD, _GPU_SPREAD = 1.0, 0.25
+"""Of a constant's logarithm, before the logs are read. A GPU's own pace varies little from site to site."""
+
+_POINTS = 16  # neighbouring sizes err alike, so a sweep is worth only so many independent points
+_DETERMINED = 2.0  # the logs determine a constant if they narrow it by this factor
+_GOOD_ENOUGH = 0.01  # the mean error that fitting fewer constants may add
+
+
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    """Errors are medians of |predicted / measured - 1| over the points, so 0.1 is 10%."""
+
+    cluster: Cluster
+    """With the fitted constants."""
+    points: int
+    dropped: int
+    """Timings that failed their check."""
+    error_before: float
+    error_after: float
+    fitted: Mapping[str, tuple[float, float]]
+    """The value before, and after."""
+    undetermined: tuple[str, ...]
+    """Constants that the logs do not show, or do not tell from others. They keep their values."""
+    collectives: tuple[str, ...]
+
+    def write(self, path: StrPath) -> None:
+        """Write the cluster file, whole or not at all."""
+        write_cluster_file(self.cluster.description, path)
+
+
+def calibrate(
+    cluster: Cluster | StrPath,
+    logs: StrPath | Iterable[StrPath],
+    *,
+    collective: str | None = None,
+    algorithm: str | None = None,
+    protocol: str | None = None,
+    plan: StrPath | None = None,
+) -> Calibration:
+    """Fit the constants that these outputs of nccl-tests or rccl-tests determine.
+
+    The keywords say what the logs do not: the `collective`, the `algorithm` and `protocol` that were
+    forced, or the MSCCL `plan` that was loaded. Rows that the plan would not serve count as the library's.
+    """
+    cluster = loading.cluster(cluster)
+    kind = Kind.parse(collective) if collective else None
+    paths = [logs] if isinstance(logs, str | os.PathLike) else list(logs)
+    if not paths:
+        raise InputError("There is no log to fit. Give the output of a test such as all_reduce_perf.")
+    runs = [run for path in paths for run in read_logs(path, cluster.ranks, kind)]
+    target = "rccl" if cluster.gpu.vendor == "amd" else None
+    program = read_program(plan, target) if plan else None
+    sweeps = [sweep for run in runs for sweep in _sweeps(cluster, run, algorithm, protocol, program)]
+
+    names = _candidates(cluster)
+    values = _fit_determined(sweeps, names)
+    before, after = (float(np.median(_errors(sweeps, constants))) for constants in ({}, values))
+    if after > before:
+        values, after = {}, before
+    source = f"synth calibrate on {', '.join(dict.fromkeys(Path(run.path).name for run in runs))}"[:200]
+    return Calibration(
+        cluster.with_constants({name: Constant(value, "fitted", source) for name, value in values.items()}),
+        points=sum(len(run.rows) for run in runs),
+        dropped=sum(run.dropped for run in runs),
+        error_before=before,
+        error_after=after,
+        fitted={name: (cluster.constant(name), value) for name, value in values.items()},
+        undetermined=tuple(name for name in names if name not in values),
+        collectives=tuple(dict.fromkeys(str(run.kind) for run in runs)),
+    )
+
+
+def _sweeps(
+    cluster: Cluster, run: Log, algorithm: str | None, protocol: str | None, program: Program | None
+) -> list[Sweep]:
+    sizes, times_us = np.array([(row.size_bytes, row.time_us) for row in run.rows]).T
+    by_plan, sweeps = np.zeros(len(sizes), bool), []
+    if run.max_channels:
+        channels = min(run.max_channels, cluster.constant("nccl.channels"))
+        cluster = cluster.with_constants({"nccl.channels": Constant(channels, "assumed")})
+    if program and program.kind is run.kind:
+        refusal, layout = LIMITS[program.target].refusal, lay_out(cluster, program)
+        by_plan = np.array([not refusal(program, row.size_bytes, 4, row.in_place) for row in run.rows])
+        sweeps.append(
+            _sweep(
+                cluster, lambda priced: price(priced, layout, run.launch), sizes[by_plan], times_us[by_plan]
+            )
+        )
+    algorithm, protocol = algorithm or run.algorithm, protocol or run.protocol
+    forced = algorithm and parse_algorithm(algorithm), protocol and Protocol.parse(protocol)
+    options = stock(cluster, run.kind, forced[0] or None, forced[1] or None) or stock(cluster, run.kind)
+    if options is None:
+        raise InputError(
+            f"{run.path} measures {run.kind}, which the stock library cannot run on {cluster.name}. "
+            "Give the cluster that it ran on."
+        )
+    sweeps.append(
+        _sweep(cluster, lambda priced: options.curve(priced, run.launch), sizes[~by_plan], times_us[~by_plan])
+    )
+    return [sweep for sweep in sweeps if len(sweep.measured_us)]
+
+
+def _sweep(cluster: Cluster, curve: Callable[[Cluster], Curve], sizes: Floats, times_us: Floats) -> Sweep:
+    weights = np.full(len(sizes), np.sqrt(_POINTS / max(len(sizes), _POINTS)))
+    return Sweep(cluster, lambda priced: curve(priced).time_us(sizes), times_us, weights)
+
+
+def _candidates(cluster: Cluster) -> list[str]:
+    """The constants that can bear on this cluster. One that is 0 has been switched off."""
+    names = link_constants(np.unique(cluster.links.kind).tolist())
+    names += [name for protocol in Protocol for name in kernel_constants(protocol, "stream")]
+    names += ["network.flush_us", "nccl.batch_share"] * ("network.hop_us" in names)
+    names += ["nccl.nvls_efficiency", "nccl.nvls_us"] * bool(cluster.constant("nccl.nvls"))
+    return [name for name in dict.fromkeys([*names, "block.wait_us"]) if cluster.constant(name) > 0]
+
+
+def _fit_determined(sweeps: Sequence[Sweep], names: list[str]) -> dict[str, float]:
+    """Fit all, keep those that the data tell apart, and add the most moved others until it fits as well."""
+    everything, slopes = _fit(sweeps, names)
+    triangle, order = qr(slopes * [_spread(name) for name in names], mode="r", pivoting=True)
+    chosen = [names[column] for column in order[: np.count_nonzero(np.abs(np.diag(triangle)) >= _DETERMINED)]]
+    moved = {name: abs(np.log(everything[name] / sweeps[0].cluster.constant(name))) for name in names}
+    least_error = _errors(sweeps, everything).mean()
+    for name in sorted(set(names) - set(chosen), key=lambda name: (-moved[name], name)):
+        values = _fit(sweeps, chosen)[0] if chosen else {}
+        if _errors(sweeps, values).mean() <= least_error + _GOOD_ENOUGH:
+            return {name: values[name] for name in names if name in values}
+        chosen.append(name)
+    return everything
+
+
+def _spread(name: str) -> float:
+    return _GPU_SPREAD if name.startswith(("block.", "ll.", "ll128.", "simple.")) else _SITE_SPREAD
+
+
+def _fit(sweeps: Sequence[Sweep], names: list[str]) -> tuple[dict[str, float], Floats]:
+    factors = [Factor(name, frozenset(sweeps), _spread(name)) for name in names]
+    logs, slopes = fit(sweeps, factors)
+    values = values_of(sweeps[0], factors, logs)
+    return {name: float(f"{value:.4g}") for name, value in values.items()}, slopes
+
+
+def _errors(sweeps: Sequence[Sweep], constants: dict[str, float]) -> Floats:
+    errors: Floats = np.abs(np.expm1(np.concatenate([sweep.errors(constants) for sweep in sweeps])))
+    return errors
