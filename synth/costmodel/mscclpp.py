@@ -7,15 +7,16 @@ before them; they share the links, and none is announced before the stage's busi
 from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 from scipy.sparse import csr_array
 
 from synth.arrays import Floats, group_rows
 from synth.costmodel.curve import KNOT_BYTES, Curve, Term, assumed_among, launch_us
-from synth.costmodel.rates import link_constants, protocol_rates
+from synth.costmodel.rates import by_kind, link_constants, protocol_rates
 from synth.costmodel.traffic import route
 from synth.errors import InputError, VerificationError
 from synth.targets.call import Protocol
@@ -97,44 +98,38 @@ def _traffic(
     stages: list[_Stage],
     queue_pairs: int,
 ) -> _Traffic:
-    rows = []  # stage, port, sender, receiver, chunks
-    for (script, action), stage in zip(order, stages, strict=True):
-        rows += [
-            (*stage, span.rank, script.rank, span.size) for span in action.sources if span.rank != script.rank
-        ]
-        rows += [
-            (*stage, script.rank, span.rank, span.size) for span in action.targets if span.rank != script.rank
-        ]
-        if action.do is Do.SIGNAL and action.line and action.line.type in ChannelTypes:
-            rows.append((*stage, script.rank, action.line.dst, 0))
+    rows = [
+        (*stage, *flow)
+        for (script, action), stage in zip(order, stages, strict=True)
+        for flow in _flows(script.rank, action)
+    ]
     if not rows:
         return _Traffic({}, {}, Term.line("nothing to send", 0.0, 0.0), [])
     depth, port, src, dst, chunks = np.array(rows, np.int64).T
     (leader, stage), (first, flow) = group_rows(depth, port), group_rows(src, dst)
-    share = chunks / plan.buffer_length
-    routes = route(cluster, src[first], dst[first], np.bincount(flow, share), queue_pairs=queue_pairs)
-    bytes_us = csr_array(
-        (csr_array((share, (stage, flow))) @ routes.load).multiply(routes.us_per_byte(cluster))
-    )
-    messages = csr_array((np.ones(len(rows)), (stage, flow))) @ routes.messages
-    messages_us = csr_array(messages.multiply(routes.us_per_message(cluster)))
-    busiest = (matrix.max(axis=1).toarray().ravel().tolist() for matrix in (bytes_us, messages_us))
-    hop_us = protocol_rates(cluster, Protocol.LL).hop_us[routes.paths.kind] + routes.paths.latency_us
+    shares = csr_array((chunks / plan.buffer_length, (stage, flow)))
+    counts = csr_array((np.ones(len(rows)), (stage, flow)))
+    routes = route(cluster, src[first], dst[first], shares.sum(axis=0), queue_pairs=queue_pairs)
+    bytes_us = csr_array((shares @ routes.load).multiply(routes.us_per_byte(cluster)))
+    messages_us = csr_array((counts @ routes.messages).multiply(routes.us_per_message(cluster)))
+    slope_us, fixed_us = (each.max(axis=1).toarray().ravel() for each in (bytes_us, messages_us))
+    hop_us = by_kind(cluster, "hop_us")[routes.paths.kind] + routes.paths.latency_us
     link_us = bytes_us.sum(axis=0)
+    name = f"link {cluster.link_name(int(routes.links[link_us.argmax()]))}"
     return _Traffic(
-        dict(
-            zip(
-                zip(depth[leader].tolist(), port[leader].tolist(), strict=True),
-                zip(*busiest, strict=True),
-                strict=True,
-            )
-        ),
-        dict(zip(zip(src[first].tolist(), dst[first].tolist(), strict=True), hop_us.tolist(), strict=True)),
-        Term.line(
-            f"link {cluster.link_name(int(routes.links[link_us.argmax()]))}", 0.0, float(link_us.max())
-        ),
+        {rows[row][:2]: (slope_us[i], fixed_us[i]) for i, row in enumerate(leader)},
+        {rows[row][2:4]: hop_us[i] for i, row in enumerate(first)},
+        Term.line(name, 0.0, float(link_us.max())),
         np.unique(routes.paths.kind).tolist(),
     )
+
+
+def _flows(rank: int, action: Action) -> Iterator[tuple[int, int, int]]:
+    """The sender, receiver and chunks of each message that an action makes."""
+    yield from ((span.rank, rank, span.size) for span in action.sources if span.rank != rank)
+    yield from ((rank, span.rank, span.size) for span in action.targets if span.rank != rank)
+    if action.do is Do.SIGNAL and action.line and action.line.type in ChannelTypes:
+        yield rank, action.line.dst, 0
 
 
 class _Clock:
@@ -159,11 +154,8 @@ class _Clock:
         last = None
         for (script, action), stage in zip(order, stages, strict=True):
             line, time_us = action.line, now[script]
-            if (
-                action.do is not Do.SYNC
-                and last != (last := (script, action.op))
-                and action.do is not Do.WAIT
-            ):
+            if action.do in (Do.MOVE, Do.SIGNAL) and last != (script, action.op):  # once for each operation
+                last = script, action.op
                 time_us = time_us + (self.signal_us if line and line.type == "memory" else self.op_us)
             if action.do is Do.MOVE:
                 remote = any(span.rank != script.rank for span in action.sources + action.targets)
@@ -182,4 +174,4 @@ class _Clock:
                 if action.do is Do.FLUSH or line.type != "port":  # a port works on while its block does
                     time_us = left_us
             now[script] = time_us
-        return np.maximum.reduce([self.zero, *now.values()])
+        return reduce(np.maximum, now.values(), self.zero)

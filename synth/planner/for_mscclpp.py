@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache, partial
-from typing import BinaryIO
+
+import numpy as np
 
 from synth.arrays import Bools, Ints
-from synth.costmodel.mscclpp import analyse_lanes
+from synth.costmodel.curve import Curve
+from synth.costmodel.mscclpp import UNCALIBRATED, analyse_lanes
 from synth.errors import InputError, LimitError
 from synth.planner.backend import Lowering, Realization
 from synth.schedule import Schedule
@@ -105,39 +107,45 @@ class _Subject:
             _require(what, needed * max(options), limit, "Try another algorithm, or --target torch.")
         if not all(fits(chunks * lanes, call) for lanes in options):
             raise LimitError(
-                f"MSCCL++ needs {limits.ALIGNMENT_BYTES} bytes in each chunk of this plan. Choose another size."
+                f"The size is no multiple of {limits.ALIGNMENT_BYTES} bytes for each chunk. Round it."
             )
         curves = analyse_lanes(self.cluster, header(self.schedule, call, gpus), options)
-        found = []
-        for lanes, curve in zip(options, curves, strict=True):
-            plan = cache(partial(replicate, self.schedule, call, gpus, lanes))
-            found.append(
-                Realization(
-                    self.schedule,
-                    {"lanes": lanes},
-                    curve,
-                    Protocol.SIMPLE,
-                    channels=lanes,
-                    blocks=lanes * max(len(gpu.threadblocks) for gpu in gpus),
-                    multiple_of_elements=chunks * lanes * limits.ALIGNMENT_BYTES // ELEMENT_BYTES[call.dtype],
-                    scratch_share=gpus[0].scratch_chunks / chunks,
-                    program=plan,
-                    verify=partial(_verify, plan, self.cluster),
-                    write=partial(_write, plan),
-                )
-            )
-        return found
+        return [self._realization(call, gpus, *option) for option in zip(options, curves, strict=True)]
+
+    def _realization(self, call: Call, gpus: tuple[Gpu, ...], lanes: int, curve: Curve) -> Realization:
+        """Its program is a function: most candidates are only priced, and never need all their lanes."""
+        plan, chunks = (
+            cache(partial(replicate, self.schedule, call, gpus, lanes)),
+            self.schedule.collective.buffer_chunks,
+        )
+        return Realization(
+            self.schedule,
+            {"lanes": lanes},
+            curve,
+            Protocol.SIMPLE,
+            channels=lanes,
+            blocks=lanes * max(len(gpu.threadblocks) for gpu in gpus),
+            multiple_of_elements=chunks * lanes * limits.ALIGNMENT_BYTES // ELEMENT_BYTES[call.dtype],
+            scratch_share=gpus[0].scratch_chunks / chunks,
+            program=plan,
+            verify=lambda: _findings(plan(), self.cluster, call),
+            write=lambda stream: write_plan(plan(), stream),
+        )
 
     def _far(self, src: Ints, dst: Ints) -> Bools:
-        return self.cluster.paths(src, dst).kind == LinkKind.NETWORK
+        return np.equal(self.cluster.paths(src, dst).kind, LinkKind.NETWORK)
 
 
-def _verify(plan: Callable[[], ExecutionPlan], cluster: Cluster) -> list[Finding]:
-    return verify_plan(plan(), multiprocessors=cluster.gpu.multiprocessors, same_bits=True)
-
-
-def _write(plan: Callable[[], ExecutionPlan], stream: BinaryIO) -> None:
-    write_plan(plan(), stream)
+def _findings(plan: ExecutionPlan, cluster: Cluster, call: Call) -> list[Finding]:
+    warnings = [UNCALIBRATED]
+    if call.dtype not in limits.SUMMED_TYPES:
+        warnings.append(f"The executor has no kernel for {call.dtype}. Pass the buffers to it as uint8.")
+    if plan.gpus[0].peers("port") and cluster.nics_per_node != cluster.gpus_per_node:
+        warnings.append(
+            "The executor gives GPU k of a node its NIC k, but these nodes have no NIC for each GPU."
+        )
+    findings = verify_plan(plan, multiprocessors=cluster.gpu.multiprocessors, same_bits=True)
+    return findings + [Finding("target", text, warning=True) for text in warnings]
 
 
 _subject = lru_cache(maxsize=8)(_Subject)
@@ -149,13 +157,8 @@ def _checked_subject(cluster: Cluster, schedule: Schedule, call: Call) -> _Subje
         raise LimitError("MSCCL++ plans have equal chunks. Use --target torch for an uneven all-to-all.")
     if collective.kind.reduces and call.dtype not in limits.SUMMED_TYPES:
         raise LimitError(
-            f"MSCCL++ cannot sum {call.dtype}: "
-            + (
-                "on CUDA an fp8 call returns without doing anything. "
-                if "float8" in call.dtype
-                else "it has no kernel. "
-            )
-            + f"Use one of {', '.join(limits.SUMMED_TYPES)}, or another target."
+            f"MSCCL++ cannot sum {call.dtype}: it has no kernel for fp8, int8 or 64-bit types on every GPU. "
+            f"Use one of {', '.join(limits.SUMMED_TYPES)}, or another target."
         )
     max_peers(cluster, call)
     _require("moves", len(schedule.moves) * schedule.symmetry.order, _MAX_MOVES, "Use --target torch.")

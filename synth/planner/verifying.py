@@ -91,11 +91,11 @@ def _check_file(
         return [error.finding]
     if isinstance(plan, Schedule):
         return _check_schedule(plan, cluster)
-    gpu = cluster.gpu.multiprocessors if cluster else None
+    most = cluster.gpu.multiprocessors if cluster else None
     if isinstance(plan, Program):
-        findings = verify_program(plan, multiprocessors=gpu, size_bytes=size_bytes, same_bits=same_bits)
+        findings = verify_program(plan, multiprocessors=most, size_bytes=size_bytes, same_bits=same_bits)
         return findings + (_check_connections(plan, cluster) if cluster else [])
-    findings = verify_plan(plan, multiprocessors=gpu, size_bytes=size_bytes, same_bits=same_bits)
+    findings = verify_plan(plan, multiprocessors=most, size_bytes=size_bytes, same_bits=same_bits)
     return findings + (_check_channels(plan, cluster) if cluster else [])
 
 
@@ -108,7 +108,7 @@ def _check_schedule(schedule: Schedule, cluster: Cluster | None) -> list[Finding
 
 
 def _pairs(schedule: Schedule, cluster: Cluster) -> Iterator[tuple[Ints, Ints]]:
-    """The ranks that talk, in batches. Where the cluster has the same symmetry, one pair per orbit will do."""
+    """The ranks that talk, in batches. If the cluster has the same symmetry, one pair per orbit will do."""
     moves, symmetry = schedule.by_sender, schedule.symmetry
     rows = group_rows(moves.src, moves.dst)[0]
     shifts = 1 if np.array_equal(symmetry.grid, cluster.symmetry.grid) else symmetry.order
@@ -131,23 +131,19 @@ def _check_channels(plan: ExecutionPlan, cluster: Cluster) -> list[Finding]:
     """Ports reach wherever the cluster has a path, and memory channels only where that needs no network."""
     from synth.topology.model import LinkKind
 
-    ends = {
-        (r, peer, t == "memory")
-        for r, gpu in enumerate(plan.gpus)
-        for t in ChannelTypes
-        for peer in gpu.peers(t)
-    }
-    src, dst, memory = (
-        np.array([end for end in sorted(ends) if end[1] < plan.ranks], np.int64).reshape(-1, 3).T
-    )
+    ends = [
+        (rank, peer, kind == "memory")
+        for rank, gpu in enumerate(plan.gpus)
+        for kind in ChannelTypes
+        for peer in sorted(set(gpu.peers(kind)))
+        if peer < plan.ranks
+    ]
+    src, dst, memory = np.array(ends, np.int64).reshape(-1, 3).T
     if faults := _check_cluster(cluster, plan.ranks, [(src, dst)]):
         return faults
     for pair in np.flatnonzero(memory & (cluster.paths(src, dst).kind == LinkKind.NETWORK)):
-        return [
-            Finding(
-                "cluster", f"its memory channel to rank {dst[pair]} would cross the network.", int(src[pair])
-            )
-        ]
+        message = f"its memory channel to rank {dst[pair]} would cross the network. Use a port channel."
+        return [Finding("cluster", message, int(src[pair]))]
     return []
 
 

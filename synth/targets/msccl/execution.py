@@ -74,7 +74,7 @@ def spread(start: Ints, length: Ints) -> Ints:
     """start, start + 1, ... for each length, end to end."""
     stop = length.cumsum()
     total = int(stop[-1]) if len(stop) else 0
-    return (start + length - stop).repeat(length) + np.arange(total)
+    return np.arange(total) + np.repeat(start + length - stop, length)
 
 
 class _Waiters:

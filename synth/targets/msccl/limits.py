@@ -76,7 +76,7 @@ def size_ratio(kind: Kind, ranks: int) -> int:
 
 
 _BASIC_OPS = frozenset({"s", "r", "cpy", "re", "nop"})
-_COLLECTIVES = {kind: kind.value for kind in Kind if kind is not Kind.ALLTOALLV}
+_COLLECTIVES: dict[Kind, str] = {kind: kind.value for kind in Kind if kind is not Kind.ALLTOALLV}
 _RCCL_ONLY = (Kind.GATHER, Kind.SCATTER)
 
 _AZURE = Limits(

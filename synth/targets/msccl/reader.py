@@ -21,6 +21,7 @@ from synth.targets.msccl.program import Blocks, Program, Steps
 MAX_FILE_BYTES = 1 << 30
 
 _BATCH_BYTES = 1 << 20
+_ALGO = re.compile(rb"<\0?a\0?l\0?g\0?o")  # in UTF-16 too
 _DECIMAL = re.compile(r"0|-?[1-9][0-9]{0,18}")
 _LEGACY_DEFAULTS = {"minBytes": "0", "maxBytes": str(128 << 20), "nthreads": "0"}
 
@@ -38,13 +39,11 @@ def parse_program(content: bytes, source: str, target: str | None = None, defaul
     if target is not None and target not in LIMITS:
         raise unknown_name("target for XML", target, LIMITS)
     elements = tags(content, source)
-    first = next(elements, None)
+    first = next(elements, None) if _ALGO.search(content) else None
     if first is None:
-        raise InputError(f"{source} holds no plan: it has no <algo> element. Check the path.")
+        raise InputError(f"{source} holds no plan: it is not JSON, nor XML with an <algo>. Check the path.")
     algo = _Element(content, source, first, first.attributes())
     if first.name != "algo":
-        if b"<algo" not in content:
-            raise InputError(f"{source} holds no plan: it has no <algo> element. Check the path.")
         algo.fail("<algo> must be the first element")
     named = algo.attributes.get("target", default)
     header = _header(algo, LIMITS[target or (named if named in LIMITS else default)])
@@ -62,11 +61,13 @@ class _Element:
     source: str
     tag: Tag
     attributes: dict[str, str]
-    place: tuple[int, ...] = ()  # rank, block, step
+    rank: int | None = None
+    block: int | None = None
+    step: int | None = None
 
     def fail(self, problem: str) -> NoReturn:
         message = f"line {line_of(self.content, self.tag.position)}: {problem}."
-        refuse(self.content, self.source, Finding("loader", message, *self.place[:3]))  # type: ignore[arg-type]
+        refuse(self.content, self.source, Finding("loader", message, self.rank, self.block, self.step))
 
     def text(self, name: str) -> str:
         if name not in self.attributes:
@@ -175,24 +176,23 @@ class _Body:
         rank_of_block, block_id, *peers = table[order].T.copy()
         blocks = Blocks(rank_of_block, *peers)
         for row in np.flatnonzero(block_id != blocks.id):
-            self._fail(
-                "block ids must be 0, 1, 2, ... without gap or repeat", blocks.rank[row], block_id[row]
-            )
+            problem = "block ids must be 0, 1, 2, ... without gap or repeat"
+            self._fail(problem, int(blocks.rank[row]), int(block_id[row]))
         index = positions_within(lengths[order])
         rows = np.repeat((np.cumsum(lengths) - lengths)[order], lengths[order]) + index
         block = np.repeat(np.arange(len(blocks), dtype=np.int32), lengths[order])
         number, *fields, signals = (np.concatenate(parts)[rows] for parts in zip(*self.tables, strict=True))
         for row in np.flatnonzero(number != index):
             problem = f"it is numbered {number[row]}, but the runtime numbers steps as they stand"
-            self._fail(problem, blocks.rank[block[row]], block_id[block[row]], index[row])
+            self._fail(problem, int(blocks.rank[block[row]]), int(block_id[block[row]]), int(index[row]))
         declared = np.array([self.declared[rank] for rank in range(self.ranks)])
         return {"buffer_chunks": declared, "blocks": blocks, "steps": Steps(block, *fields, signals != 0)}  # type: ignore[call-arg]
 
     def _element(self, tag: Tag, *place: int) -> _Element:
-        return _Element(self.content, self.source, tag, tag.attributes(), place)
+        return _Element(self.content, self.source, tag, tag.attributes(), *place)
 
-    def _fail(self, problem: str, *place: Any) -> NoReturn:
-        refuse(self.content, self.source, Finding("loader", f"{problem}.", *map(int, place)))  # type: ignore[arg-type]
+    def _fail(self, problem: str, rank: int, block: int | None = None, step: int | None = None) -> NoReturn:
+        refuse(self.content, self.source, Finding("loader", f"{problem}.", rank, block, step))
 
     def _add_steps(self, text: bytes) -> None:
         self.texts.append(text)

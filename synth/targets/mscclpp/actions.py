@@ -155,7 +155,7 @@ class _Decoder:
         self.gpu = gpu = plan.gpus[rank]
         self.block: Block = gpu.threadblocks[number]
         self.position: int | None = None
-        self.lines = {
+        self.lines: dict[str, list[Line]] = {
             own.channel_type: [self._at(lines[own.channel_type], i, "channel") for i in own.channel_ids]
             for own in self.block.channels
             if own.channel_type != "switch"
@@ -171,8 +171,8 @@ class _Decoder:
         self.position, op = position, self.block.ops[position]
         if op.name in _UNMODELLED or op.tbg_info:
             raise InputError(
-                f"Rank {self.rank} block {self.number} step {position} of {self.plan.name[:80]!r} uses packets, "
-                "a switch channel, a pipeline or a block group, which synth cannot check. Test it on GPUs."
+                f"Rank {self.rank} block {self.number} step {position} uses packets, a switch channel, "
+                "a pipeline or a block group, which synth cannot check or price. Test this plan on GPUs."
             )
         match op.name:
             case "nop":
@@ -284,8 +284,7 @@ class _Decoder:
         return span
 
     def _channels(self, op: Op) -> list[Line]:
-        lines = [] if op.channel_type == "none" else self.lines.get(op.channel_type, [])
-        return [self._at(lines, i, "channel") for i in op.channel_ids]
+        return [self._at(self.lines.get(op.channel_type, ()), i, "channel") for i in op.channel_ids]
 
     def _at(self, items: Sequence[_Item], index: int, what: str) -> _Item:
         if index >= len(items):

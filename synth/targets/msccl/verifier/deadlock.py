@@ -39,8 +39,8 @@ def check_connections(program: Program, matching: Matching, size_bytes: int | No
     if safe == len(enough):
         return [explain(program, matching, outcome, "at every size")]
     safe_bytes = limits.payload_bytes[program.protocol] // enough[safe] * length
-    first_bytes = 1 << safe_bytes.bit_length()
-    when = f"above {format_size(safe_bytes)} ({safe_bytes} bytes; among powers of two, from {format_size(first_bytes)})"
+    first = format_size(1 << safe_bytes.bit_length())
+    when = f"above {format_size(safe_bytes)} ({safe_bytes} bytes; among powers of two, from {first})"
     return [explain(program, matching, outcome, when)]
 
 

@@ -34,8 +34,8 @@ class Memory:
         rank = np.arange(program.ranks)[:, None]
         if not self.in_place:
             return rank * self.rank_cells + (0, inputs, inputs + outputs)
-        share = (inputs * (inputs < outputs), outputs * (outputs < inputs), 0)
-        return rank * self.rank_cells + rank * share + (0, 0, max(inputs, outputs))
+        share = np.array([inputs * (inputs < outputs), outputs * (outputs < inputs), 0])
+        return np.asarray(rank * (self.rank_cells + share) + (0, 0, max(inputs, outputs)))
 
     @cached_property
     def rank_cells(self) -> int:
@@ -137,7 +137,7 @@ def buffer_lengths(program: Program) -> tuple[int, int]:
 def fused(program: Program) -> Bools:
     """The `re` steps that the loader merges into the step before them."""
     steps = program.steps
-    joins = (steps.op == Op.RE) & (steps.wait_block < 0) & ~np.roll(steps.signals, 1)
+    joins: Bools = (steps.op == Op.RE) & (steps.wait_block < 0) & ~np.roll(steps.signals, 1)
     for column in (steps.block, steps.op, steps.dst_buffer, steps.dst_offset, steps.src_buffer):
         joins[1:] &= column[1:] == column[:-1]
     joins[:1] = False

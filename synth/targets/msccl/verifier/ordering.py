@@ -26,7 +26,7 @@ class Ordering:
     wave: Ints
 
     def by_one_wait(self, first: Ints, second: Ints) -> Bools:
-        """Whether `second`, or a step before it in its block, waits for `first` or a later step of that block."""
+        """Whether by `second` its block has waited for `first`, or for a later step of `first`'s block."""
         keys, latest = self._waits
         key = self._key(first, second)
         found = np.searchsorted(keys, key, side="right") - 1
@@ -99,7 +99,7 @@ class Ordering:
                 watched = np.flatnonzero((own[rows] >= 0) & (own[rows] < width))
                 known[watched, own[rows[watched]]] = time[rows[watched]]
                 clock[rows] = known
-            yield pairs, (clock[later[:, pairs], own[first[pairs]]] >= time[first[pairs]]).any(axis=0)
+            yield pairs, clock[later[:, pairs], own[first[pairs]]].max(axis=0) >= time[first[pairs]]
 
     def _components(self, edges: list[Ints]) -> Ints:
         """A number for each block, which is equal where a path may join two."""

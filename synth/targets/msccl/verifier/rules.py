@@ -122,7 +122,7 @@ def _rank_rules(program: Program, limits: Limits) -> Iterator[_Rule]:
             f"{elements[r]} elements (1 + ranks + its blocks and steps); the limit is {limits.elements}."
         ),
     )
-    yield (declared < 0).any(axis=1), "it declares a negative number of chunks."
+    yield declared.min(axis=1) < 0, "it declares a negative number of chunks."
     if limits.legacy:
         inputs, outputs = buffer_lengths(program)
         wrong = (declared[:, :2] != 0) & (declared[:, :2] != (inputs, outputs))

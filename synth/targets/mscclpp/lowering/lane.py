@@ -114,7 +114,7 @@ def _passes(dst: int, sources: list[int], partial: int, size: int) -> Iterator[O
 
 
 def _messages(staging: Staging, sliced: bool) -> dict[tuple[int, int, int, int], list[_Message]]:
-    """By rank, stage, side and type. Each rank starts with the next, so that no receiver is everyone's first."""
+    """By rank, stage, side and type. A rank starts with the next, so that none is everyone's first."""
     ends = defaultdict(list)
     for (stage, port, src, dst), rows in groupby(staging.sends(sliced).rows(), key=lambda row: row[0]):
         runs = [(target, source, size) for _, (target, source), size in rows]

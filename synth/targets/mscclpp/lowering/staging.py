@@ -139,7 +139,7 @@ class Staging:
 
     @cached_property
     def _cell_address(self) -> Ints:
-        """Cells lie together by the port message that they leave in, or else the message that they came in."""
+        """Cells lie together by the port message that they leave in, or else by the one that they came in."""
         moves, versions = self.moves, self.versions
         rank = np.concatenate([moves.dst, versions.rank[self._staged]])
         chunk = np.concatenate([moves.chunk, versions.chunk[self._staged]])
@@ -175,7 +175,7 @@ class Staging:
         free = np.zeros((collective.ranks, collective.buffer_chunks), np.int64)
         first = versions.step[read] == 0
         np.maximum.at(free, (rank[read[first]], given[read[first]]), stage[first])
-        return free[rank, home]
+        return np.asarray(free[rank, home])
 
     @cached_property
     def _address(self) -> Ints:

@@ -9,11 +9,13 @@ call learns of an earlier one only from a rank that ended the one and started th
 from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 from synth.targets.call import Finding
-from synth.targets.mscclpp.actions import Action, Do, Line, Script, initial_counts
+from synth.targets.mscclpp.actions import Action, Do, Line, Script, Span, initial_counts
 from synth.targets.mscclpp.program import ExecutionPlan
 from synth.targets.mscclpp.verifier.data import Cells
 
@@ -116,27 +118,20 @@ class _Watcher:
         for writes, spans in ((False, action.sources), (True, action.targets)):
             for span in spans:
                 if span.buffer != "s" and not known >> span.rank & 1:
-                    return _Race(
-                        access, f"it touches a buffer of rank {span.rank}, which may not have begun the call."
-                    )
+                    return _Race(access, f"it may touch a buffer of rank {span.rank} before its call begins.")
                 cells = self.cells.of(span)
-                rivals = dict.fromkeys(writer[cells])
-                if writes:
-                    rivals.update((reader, None) for some in readers[cells] for reader in some)
-                for rival in rivals:
-                    if rival and rival is not access and not self._precedes(rival, access, known, span.rank):
-                        other, when = rival.block.script, " in the call before" * (rival.call < access.call)
-                        return _Race(
-                            access,
-                            f"it {'writes' if writes else 'reads'} {span.buffer}[{span.start}:{span.start + span.size}] "
-                            f"of rank {span.rank}, and nothing orders that with rank {other.rank} "
-                            f"block {other.block} step {rival.action.op}{when}. Add a wait or a nop.",
-                        )
+                for rival in self._accesses(cells, reads=writes):
+                    if rival is not access and not self._precedes(rival, access, known, span.rank):
+                        return _Race(access, _explain(access, rival, span, writes))
                 if writes:
                     writer[cells], readers[cells] = [access] * span.size, [()] * span.size
                 else:
                     readers[cells] = [(*some, access) for some in readers[cells]]
         return None
+
+    def _accesses(self, cells: slice, reads: bool) -> Iterable[_Access]:
+        """The last writes of these cells and, if asked for, the reads since."""
+        return dict.fromkeys(filter(None, chain(self.writer[cells], *(self.readers[cells] if reads else ()))))
 
     def _precedes(self, rival: _Access, access: _Access, known: int, owner: int) -> bool:
         if rival.call == access.call:
@@ -151,16 +146,21 @@ class _Watcher:
         """When its kernel ends, a rank's input and output are the caller's again."""
         for rank in range(self.plan.ranks):
             for cells in (self.cells.whole(rank, "i"), self.cells.whole(rank, "o")):
-                for access in dict.fromkeys(
-                    [*self.writer[cells], *(r for some in self.readers[cells] for r in some)]
-                ):
-                    if access and not self.ended[access.block.group, rank] >> access.bit & 1:
-                        return _Race(
-                            access, f"it may still touch a buffer of rank {rank} after its call has ended."
-                        )
+                for access in self._accesses(cells, reads=True):
+                    if not self.ended[access.block.group, rank] >> access.bit & 1:
+                        return _Race(access, f"it may touch a buffer of rank {rank} after its call ends.")
                 size = cells.stop - cells.start
                 self.writer[cells], self.readers[cells] = [None] * size, [()] * size
         return None
+
+
+def _explain(access: _Access, rival: _Access, span: Span, writes: bool) -> str:
+    other, when = rival.block.script, " in the call before" * (rival.call < access.call)
+    return (
+        f"it {'writes' if writes else 'reads'} {span.buffer}[{span.start}:{span.start + span.size}] "
+        f"of rank {span.rank}, and nothing orders that with rank {other.rank} block {other.block} "
+        f"step {rival.action.op}{when}. Add a wait or a nop."
+    )
 
 
 class _Signals:

@@ -124,6 +124,8 @@ def _warnings(plan: ExecutionPlan, size_bytes: int | None) -> Iterator[str]:
         or not plan.min_message_size <= size_bytes // plan.size_ratio <= plan.max_message_size
     ):
         yield f"the executor refuses {size_bytes} bytes: it takes multiples of {unit} in the plan's range."
+    if plan.ranks > 1 and not plan.reuse_resources:
+        yield "without reuse_resources, a call hangs if its buffers lie in new allocations on some ranks only."
     if plan.kind.rooted:
         yield "the executor knows no root: it runs this plan with the root that is built into it."
     if any(op.reduce_op != "sum" for gpu in plan.gpus for block in gpu.threadblocks for op in block.ops):

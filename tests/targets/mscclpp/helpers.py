@@ -1,0 +1,85 @@
+"""Execution plans as JSON documents, lowered from schedules or written by hand."""
+
+import copy
+
+import msgspec
+
+from synth.targets.call import Call
+from synth.targets.mscclpp.lowering.lane import lane
+from synth.targets.mscclpp.lowering.replication import replicate
+from synth.targets.mscclpp.lowering.staging import Staging
+from synth.targets.mscclpp.program import plan_from_document
+from synth.targets.mscclpp.verifier import verify_plan
+
+
+def lower(schedule, per_node=8, in_place=True, lanes=1):
+    size = schedule.collective.buffer_chunks * lanes * 16
+    staging = Staging(schedule, lambda a, b: a // per_node != b // per_node, in_place)
+    plan = replicate(
+        schedule, Call("mscclpp", size, size, size, in_place=in_place), lane(staging, lanes > 1), lanes
+    )
+    return msgspec.json.decode(msgspec.json.encode(plan))
+
+
+def findings(document, **options):
+    return verify_plan(plan_from_document(document, "plan.json"), same_bits=True, **options)
+
+
+def faults(document, **options):
+    return "\n".join(str(finding) for finding in findings(document, **options) if not finding.warning)
+
+
+def without_each(document, *names):
+    """The plan with each operation of these names left out in turn."""
+    for rank, gpu in enumerate(document["gpus"]):
+        for number, block in enumerate(gpu["threadblocks"]):
+            for step, op in enumerate(block["ops"]):
+                if op["name"] in names:
+                    damaged = copy.deepcopy(document)
+                    del damaged["gpus"][rank]["threadblocks"][number]["ops"][step]
+                    yield damaged
+
+
+def pair(*blocks, channel="memory", collective="allgather", **header):
+    """Two ranks that mirror each other, out of place, with one channel and one semaphore.
+
+    An operation such as `put i0 >S1` has sources and destinations; capitals are the peer's buffers.
+    `{me}` and `{peer}` are ranks.
+    """
+    gpus = [
+        {
+            "id": me, "input_chunks": 1, "output_chunks": 1 + (collective == "allgather"), "scratch_chunks": 4,
+            "channels": [{"channel_type": channel, "connected_to": [1 - me]}],
+            "remote_buffers": [{"rank": 1 - me, "type": t, "access_channel_types": [channel]} for t in "ios"],
+            "semaphores": [{"init_value": 0}],
+            "threadblocks": [
+                {
+                    "id": number,
+                    "channels": [{"channel_type": channel, "channel_ids": [0]}],
+                    "remote_buffer_refs": [{"access_channel_type": channel, "remote_buffer_ids": [0, 1, 2]}],
+                    "ops": [_op(op, channel, len(blocks)) for op in ops.format(me=me, peer=1 - me).split(";")],
+                }
+                for number, ops in enumerate(blocks)
+            ],
+        }
+        for me in (0, 1)
+    ]  # fmt: skip
+    settings = {"protocol": "Simple", "inplace": False, "max_message_size": 1 << 20, **header}
+    return {"name": "test", "collective": collective, **settings, "gpus": gpus}
+
+
+def _op(text, channel, blocks):
+    name, *words = text.split()
+
+    def ranges(some):
+        return [
+            {"index": int(w[1:]), "size": 1}
+            | ({"type": w[0]} if w[0].islower() else {"buffer_id": "IOS".index(w[0])})
+            for w in some
+        ]
+
+    return {
+        "name": name, "channel_type": channel, "channel_ids": [0], "semaphore_ids": [0],
+        "barrier_id": 0, "num_threadblocks": blocks,
+        "src_buff": ranges(w for w in words if w[0] != ">"), "dst_buff": ranges(w[1:] for w in words if w[0] == ">"),
+    }  # fmt: skip
