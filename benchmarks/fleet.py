@@ -1,4 +1,4 @@
-"""`probe judge` on simulated results with planted faults, and `place` against sorted and exhaustive orders."""
+"""`probe judge` on simulated faults, and `place` against the sorted list and exhaustive search."""
 
 from __future__ import annotations
 

@@ -56,7 +56,7 @@ class Diagnosis:
         found = []
         if not SLOW < self.typical_share < 1 / SLOW:
             found.append(
-                f"Good tests ran at {self.typical_share:.0%} of the expected rate, and parts are judged against "
+                f"Good tests ran at {self.typical_share:.0%} of the expected rate; parts are judged by "
                 "that. Check the unit, the cluster's rates, and whether something slows all tests."
             )
         if self.untested:
@@ -149,7 +149,7 @@ class _Evidence:
         """Adds to `shares`, and says whether it did. A part is weighed again only when it seems the best."""
         predicted, known = self.predicted(shares), len(shares)
         slow = np.flatnonzero(self.ratio < SLOW * predicted)
-        suspects = {part for test in slow for part in self.run[test].headroom} - shares.keys()
+        suspects = {part for test in slow.tolist() for part in self.run[test].headroom} - shares.keys()
         queue = sorted((-math.inf, _KINDS.index(part.kind), part) for part in suspects)
         while queue:
             _, size, part = heapq.heappop(queue)
@@ -162,7 +162,7 @@ class _Evidence:
         return len(shares) > known
 
     def own_shares(self, shares: dict[Part, float]) -> dict[Part, float]:
-        """Faults multiply in a cluster file, so a NIC on a slow leaf answers only for the rest of its loss."""
+        """Faults multiply in a cluster file, so a NIC on a slow leaf answers only for its own loss."""
         own = {}
         for part, share in shares.items():
             around = [other for other in self.run[self.tests[part][0]].headroom if other in shares]

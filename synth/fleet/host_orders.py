@@ -64,7 +64,7 @@ class Spread:
     @property
     def cells(self) -> int:
         """The work of judging one order."""
-        return max(1, len(self.labels)) * (self.labels.shape[1] + sum(s.size for s, _ in self.slots.values()))
+        return max(1, len(self.labels)) * (len(self.labels.T) + sum(s.size for s, _ in self.slots.values()))
 
 
 def good_orders(spread: Spread, starts: Sequence[Ints], units: Sequence[int], stages: int) -> list[Ints]:
@@ -79,7 +79,7 @@ def good_orders(spread: Spread, starts: Sequence[Ints], units: Sequence[int], st
         return spread.classes(np.vstack([*starts, _arrangements(place)]))
     seeds = list(starts)
     for pairs_first in (True, False):
-        packed = np.argsort(place, kind="stable")
+        packed: Ints = np.argsort(place, kind="stable")
         for inner, outer in zip([1, *units], units, strict=False):
             packed = _packed(spread.labels, packed.reshape(-1, inner), outer // inner, pairs_first)
         seeds += [packed, _along_pipelines(packed, units[-1], stages)]
@@ -116,7 +116,7 @@ def _packed(labels: Ints, items: Ints, size: int, pairs_first: bool) -> Ints:
             rest for own in _by_label(rests, where[level]) for rest in _fill(own, size, whole_only, full)
         ]
     full.sort(key=lambda unit: where[::-1, unit].mean(axis=1).tolist())
-    return items[np.array(full).ravel()].ravel()
+    return items[[item for unit in full for item in unit]].ravel()
 
 
 def _by_label(rests: list[list[int]], label: Ints) -> list[list[list[int]]]:

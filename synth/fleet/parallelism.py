@@ -15,6 +15,8 @@ from synth.topology.model import Cluster
 
 MAX_FLOWS = 1 << 22
 
+_Hops = tuple[Ints, Ints, Ints]  # which flow, from which rank, and to which
+
 
 @dataclass(frozen=True)
 class Parallelism:
@@ -44,9 +46,9 @@ class Parallelism:
         return Parallelism(tensor, pipeline, expert, replicas)
 
     def groups(self) -> dict[str, Ints]:
-        """[group, member] of each kind, first the one that most needs to be close. Groups of one are left out.
+        """[group, member] of each kind, first the one that most needs to be close.
 
-        A pipeline's groups are its pairs of neighbours.
+        A pipeline's groups are its pairs of neighbours. Groups of one are left out.
         """
         rank = np.arange(self.pipeline * self.data * self.tensor).reshape(self.pipeline, self.data, -1)
         data = rank.transpose(0, 2, 1)
@@ -103,8 +105,8 @@ def _allreduce(cluster: Cluster, groups: Ints) -> tuple[Ints, Ints, Floats, Floa
     return groups[:, src], groups[:, dst], share, steps
 
 
-def _relayed(cluster: Cluster, src: Ints, dst: Ints) -> tuple[Ints, Ints, Ints]:
-    """Each flow as hops that need no relay: which flow, from where, and to where.
+def _relayed(cluster: Cluster, src: Ints, dst: Ints) -> _Hops:
+    """Each flow as hops that need no relay.
 
     Between nodes a flow changes to the receiver's rail, or else to the next one that works at both ends.
     """
@@ -113,7 +115,7 @@ def _relayed(cluster: Cluster, src: Ints, dst: Ints) -> tuple[Ints, Ints, Ints]:
     rank_of_gpu[cluster.gpu_of_rank] = np.arange(cluster.ranks)
     flow = np.arange(len(src))
     is_cut = ~cluster.paths(src, dst).reachable
-    hops = [(flow[~is_cut], src[~is_cut], dst[~is_cut])]
+    hops: list[_Hops] = [(flow[~is_cut], src[~is_cut], dst[~is_cut])]
     flow, ours, theirs = flow[is_cut], cluster.gpu_of_rank[src[is_cut]], cluster.gpu_of_rank[dst[is_cut]]
     for turn in range(gpus):
         if not len(flow):
@@ -131,9 +133,7 @@ def _relayed(cluster: Cluster, src: Ints, dst: Ints) -> tuple[Ints, Ints, Ints]:
     return flow[src != dst], src[src != dst], dst[src != dst]
 
 
-def _inside_node(
-    cluster: Cluster, rank_of_gpu: Ints, flow: Ints, src: Ints, dst: Ints
-) -> list[tuple[Ints, Ints, Ints]]:
+def _inside_node(cluster: Cluster, rank_of_gpu: Ints, flow: Ints, src: Ints, dst: Ints) -> list[_Hops]:
     """The fewest hops between GPUs of one node."""
     gpus, hops = cluster.node.gpus, []
     is_direct = cluster.paths(src, dst).reachable

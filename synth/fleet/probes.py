@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -155,5 +156,5 @@ def _window_gbs(cluster: Cluster, cable: Sequence[int] | np.ndarray) -> float:
     long_link, cables = cluster.fabric.long_link, network_of(cluster).cables
     if not long_link or long_link.transport != "acknowledged":
         return np.inf
-    latency_us = sum(cables.latency_us[c] for c in cable if cables.tier[c] == Tier.WORLD)
+    latency_us = math.fsum(cables.latency_us[c] for c in cable if cables.tier[c] == Tier.WORLD)
     return parse_size(long_link.window) / (2e3 * latency_us) if latency_us else np.inf

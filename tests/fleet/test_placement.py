@@ -22,7 +22,7 @@ def make(fabric=PODS, node="ndv5", nodes=64, **faults):
 
 
 def spread(hosts, pipeline, expert):
-    """With a node to each tensor group: the leaves of expert groups, then the pipeline steps between leaves."""
+    """With a node to each tensor group: the leaves of expert groups, then pipeline steps between leaves."""
     nodes = [int(host[4:]) for host in hosts]
     groups, stage = [nodes[i : i + expert] for i in range(0, len(nodes), expert)], len(nodes) // pipeline
     return (

@@ -171,7 +171,8 @@ def test_the_script_prints_results_and_keeps_names_as_text(tmp_path):
     tests = probe_files.rows(cluster, plan_probes(cluster))
     fakes = """sleep() { :; }; PIN_ROUTE=pin; pin() { shift; "$@"; }; timeout() { shift; "$@"; }
         ssh() { shift 3; eval "$*"; }
-        ib_write_bw() { for last; do :; done; echo "$last" >> called; echo " 1048576 100 0.00 96.00 0.01"; }\n"""
+        ib_write_bw() { for last; do :; done; echo "$last" >> called; echo " 1048576 9 0.0 96.0 0.1"; }
+"""
     done = subprocess.run(
         ["sh"], input=fakes + probe_files.as_script(tests), cwd=tmp_path, text=True, capture_output=True
     )

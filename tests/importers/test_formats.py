@@ -55,6 +55,7 @@ def test_damaged_files_end_in_a_cluster_or_a_refusal(tmp_path, name):
         lambda text: text.replace("PIX\tSYS", "PIXSYS").replace(" X \t", " X "),
         lambda text: text.replace("\tNIC2\t", "\nNIC2\t").replace("NV12\tPIX", "NV12\nPIX"),
         lambda text: textwrap.indent(text.replace("\t", " | "), "> "),
+        lambda text: textwrap.indent(text, "node01: "),
     ],
 )
 def test_a_pasted_matrix_reads_like_the_original(tmp_path, damage):
@@ -232,6 +233,14 @@ def test_the_written_file_is_the_cluster_that_the_foreign_one_is(run, tmp_path, 
     assert run("topology", "import", tmp_path / "foreign", "-o", tmp_path / "cluster.toml").exit_code == 0
     written, foreign = synth.cluster(tmp_path / "cluster.toml"), synth.cluster(tmp_path / "foreign")
     assert (written.digest(), written.assumptions) == (foreign.digest(), foreign.assumptions)
+
+
+@pytest.mark.parametrize("name", ["nvidia-smi", "rocm-smi", "pci-tree", "taccl"])
+def test_a_node_description_leads_to_a_plan(run, tmp_path, name):
+    (tmp_path / "node").write_text(SAMPLES[name])
+    arguments = "allgather", "--nodes", 2, "--size", "1MB", "-o", tmp_path / "plan.xml"
+    assert run("plan", tmp_path / "node", *arguments).exit_code == 0
+    assert run("verify", tmp_path / "plan.xml").exit_code == 0
 
 
 def test_the_corpus_gives_its_counts(run, corpus):

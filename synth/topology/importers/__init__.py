@@ -32,7 +32,7 @@ def import_files(paths: Sequence[StrPath], like: str | None = None, nodes: int |
 def describe(
     paths: Sequence[StrPath], like: str | None = None, nodes: int | None = None, *, text: str | None = None
 ) -> Description:
-    """`nodes` counts where no file lists hosts. `text` is the only file's, as a pipe can be read just once."""
+    """`nodes` counts where no file lists hosts. `text` is the only file's, for a pipe reads just once."""
     return combine([_source(path, text) for path in paths], like, nodes).description
 
 

@@ -29,7 +29,8 @@ def recognizes(text: Text) -> bool:
 
 
 def read(text: Text) -> NodeFacts:
-    sizes, tables = {}, {}
+    sizes: dict[str, int] = {}
+    tables: dict[str, _Table] = {}
     for name, (title, cell) in _TABLES.items():
         sizes[name], tables[name] = _table(text, title, cell, max(sizes.values(), default=0))
     if not sizes["type"]:
@@ -78,7 +79,7 @@ def _table(text: Text, title: str, cell: str, expected: int) -> tuple[int, _Tabl
 
 
 def _wiring(tables: dict[str, _Table]) -> Wiring:
-    """XGMI is also the type of GPUs that are only linked through others. Those weigh more, or have no rate."""
+    """XGMI is also the type of GPUs linked only through others. Those weigh more, or have no rate."""
     pairs = [p for p, kind in tables["type"].items() if kind == "XGMI" and _number(tables["hops"], p) <= 1]
     rates_mbs = {pair: _number(tables["bandwidth"], pair) for pair in pairs}
     if any(rates_mbs.values()):

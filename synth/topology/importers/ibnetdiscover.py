@@ -128,7 +128,7 @@ def _switch_names(records: dict[str, _Record]) -> dict[str, str]:
 
 
 def _hosts(adapters: list[_Record], switches: dict[str, str]) -> tuple[dict[str, list[_Port]], list[str]]:
-    """The nodes, each with its ports in order. An adapter is described as `HOST DEVICE` once it has booted."""
+    """The nodes, each with its ports in order. A booted host describes its adapters as `HOST DEVICE`."""
     hosts: dict[str, list[_Port]] = {}
     nameless = 0
     for adapter in adapters:

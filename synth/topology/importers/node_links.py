@@ -55,7 +55,8 @@ def pcie_tree(facts: NodeFacts, used_nics: Iterable[int], pcie_gbs: float) -> tu
     """The sockets and the PCIe switches that several devices share, and the links through them."""
     nearest = {nic: (facts.nics or ())[nic].distances for nic in used_nics}
     below: dict[str, list[str]] = {}
-    switch_of, socket_of = {}, {}
+    switch_of: dict[int, str] = {}
+    socket_of: dict[int, str] = {}
     for number, gpus in enumerate(_within(facts, nearest, Distance.SOCKET)):
         socket_of |= dict.fromkeys(gpus, f"cpu{number}")
         below[f"cpu{number}"] = []

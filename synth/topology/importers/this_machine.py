@@ -1,4 +1,4 @@
-"""`auto`: this machine from its own tools and files, and the job from its launcher. Nothing is asked remotely."""
+"""`auto`: this machine from its own tools and files alone, and the job from its launcher."""
 
 from __future__ import annotations
 
@@ -43,13 +43,13 @@ def describe_this_machine(like: str | None = None, nodes: int | None = None) -> 
     """Every node is taken to be like this one. A catalogue node is preferred, for its fitted constants."""
     job = job_from_environment(os.environ)
     count = nodes or (job.nodes if job else None)
-    facts, complaints = _local_facts()
+    facts, complaint = _local_facts()
     notes = []
     if name := None if like else _catalogue_node(facts):
         notes.append(f"This machine is a {name}, judging by its {'devices' if facts else 'product name'}.")
     if not facts and not name and not like:
         raise InputError(
-            f"Cannot tell what this machine is: {'; '.join(complaints) or 'no nvidia-smi, rocm-smi or amd-smi'}. "
+            f"Cannot tell what this machine is: {complaint}. "
             "Name the cluster in place of `auto`, or set NCCL_TOPO_FILE."
         )
     if not count and facts and job and job.world_size and job.world_size > facts.gpus:
@@ -70,8 +70,8 @@ def describe_this_machine(like: str | None = None, nodes: int | None = None) -> 
     )
 
 
-def _local_facts() -> tuple[NodeFacts | None, list[str]]:
-    """The first description that can be had, and why the ones before it could not."""
+def _local_facts() -> tuple[NodeFacts | None, str]:
+    """The first description that can be had, or why there is none."""
     complaints = []
     for tool, (topology, product) in _TOOLS.items():
         if shutil.which(tool):
@@ -83,13 +83,13 @@ def _local_facts() -> tuple[NodeFacts | None, list[str]]:
             if isinstance(facts, NodeFacts):
                 with suppress(InputError):
                     facts = replace(facts, gpu=devices.gpu_named_in(_output(tool, product)))
-                return _with_sysfs(facts), []
+                return _with_sysfs(facts), ""
     if path := os.environ.get("NCCL_TOPO_FILE"):
         facts = read_facts(path, files.read_text(path))
         if isinstance(facts, NodeFacts):
             named = catalogue.resolve(re.sub(r"[-_]?topo.*", "", Path(path).stem))
-            return _with_sysfs(replace(facts, like=named, nodes=1)), []
-    return None, complaints
+            return _with_sysfs(replace(facts, like=named, nodes=1)), ""
+    return None, "; ".join(complaints) or f"found none of {', '.join(_TOOLS)}"
 
 
 def _output(tool: str, arguments: list[str]) -> str:
