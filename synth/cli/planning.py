@@ -53,7 +53,9 @@ _STAGES_SHOWN = 12
     "--expert-placement", metavar="FILE", help="The rank of each expert.  [default: in equal blocks]"
 )
 @click.option("--combine", is_flag=True, help="Plan the way back of the matrix.")
-@options.ideal
+@click.option(
+    "--ideal", is_flag=True, help="Use data-sheet link rates, and put the lightest link load first."
+)
 @options.effort
 @click.option(
     "--time-limit", type=float, metavar="SECONDS", help="Then take the best plan so far, as Ctrl-C does."

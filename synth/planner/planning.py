@@ -97,7 +97,14 @@ def plan(
         limits.check(machine, kind, root)
         call = replace(call, max_blocks=limits.max_blocks, max_channels=limits.max_channels)
     search = Search(
-        machine, kind, root=root, effort=effort, sketch=limits, time_limit_s=time_limit, progress=progress
+        machine,
+        kind,
+        root=root,
+        effort=effort,
+        sketch=limits,
+        time_limit_s=time_limit,
+        links_first=ideal,
+        progress=progress,
     )
     with search.stop.on_interrupt():
         return _searched(search, call, algorithm)

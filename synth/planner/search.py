@@ -22,7 +22,8 @@ Progress = Callable[[str, float | None], None]
 """Told what is going on and, if known, the share of the work that is done."""
 
 _MOVES_PER_LOWERING = 60_000  # a larger schedule uses up more than one of the effort's lowerings
-_TIE = 0.02  # predictions this close are within the model's error, so the lighter link load decides
+_BYTES_DOMINATE = 0.85  # of the price on links alone
+_EQUALLY_LIGHT = 1.015
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,11 @@ class _Trial:
 
 
 class Search:
-    """Plans for one collective on one cluster. It remembers the solver's work from call to call."""
+    """Plans for one collective on one cluster. It remembers the solver's work from call to call.
+
+    The quickest prediction wins. With `links_first`, which is for comparing with a machine's optimum, a
+    large message takes the quickest among the plans whose busiest link is lightest.
+    """
 
     def __init__(
         self,
@@ -66,10 +71,11 @@ class Search:
         effort: str = "normal",
         sketch: Sketch | None = None,
         time_limit_s: float | None = None,
+        links_first: bool = False,
         progress: Progress = lambda _what, _share: None,
     ) -> None:
         self.cluster, self.effort, self.progress = cluster, Effort.named(effort), progress
-        self.stop = Stop(time_limit_s)
+        self.stop, self.links_first = Stop(time_limit_s), links_first
         self.solver = Solver(cluster, kind, root, self.effort, sketch, self.stop)
 
     @property
@@ -117,7 +123,7 @@ class Search:
         lowered, budget, best_us = 0, float(effort.schedules * effort.lowerings), math.inf
         for schedule, links_us in priced:
             weight = max(1, len(schedule.moves) * schedule.symmetry.order / _MOVES_PER_LOWERING)
-            if links_us >= min(under_us, best_us * (1 + _TIE)):
+            if links_us >= min(under_us, best_us):
                 yield _Trial(schedule, links_us, reason="slower on links alone")
                 continue
             if lowered and (lowered >= effort.schedules or budget < weight or self.stop.due()):
@@ -141,15 +147,15 @@ class Search:
         return sorted(zip(schedules, prices, strict=True), key=lambda pair: pair[1])
 
     def _quickest(self, trials: list[_Trial], call: Call) -> _Trial:
-        quickest_us = min(trial.time_us for trial in trials)
-        close = [trial for trial in trials if trial.time_us <= quickest_us * (1 + _TIE)]
-        if len({trial.schedule for trial in close}) > 1:
-            load_us = {
-                s: busiest_link(self.cluster, s)[0] * call.size_bytes for s in {t.schedule for t in close}
-            }
-            if min(load_us.values()) > 0.8 * quickest_us:
-                close = [trial for trial in close if load_us[trial.schedule] <= 1.005 * min(load_us.values())]
-        return min(close, key=lambda trial: trial.time_us)
+        if self.links_first:
+            schedules = {trial.schedule for trial in trials}
+            load_us = {each: busiest_link(self.cluster, each)[0] * call.size_bytes for each in schedules}
+            lightest_us = min(load_us.values())
+            if lightest_us > _BYTES_DOMINATE * min(trial.links_us for trial in trials):
+                trials = [
+                    trial for trial in trials if load_us[trial.schedule] <= lightest_us * _EQUALLY_LIGHT
+                ]
+        return min(trials, key=lambda trial: trial.time_us)
 
 
 def _candidate(trial: _Trial, winner: _Trial, standing: list[_Trial], call: Call) -> Candidate:
@@ -161,7 +167,7 @@ def _candidate(trial: _Trial, winner: _Trial, standing: list[_Trial], call: Call
     elif trial not in standing:
         outcome = "faulty"
     elif trial.time_us < winner.time_us:
-        outcome = f"within {_TIE:.0%}, with a busier link"
+        outcome = f"{1 - trial.time_us / winner.time_us:.1%} quicker, but --ideal asks for the lightest busiest link"
     else:
         slower = trial.time_us / winner.time_us - 1
         outcome = f"{slower:.1%} slower; held back by {realization.curve.bottleneck(call.size_bytes)}"

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import numpy as np
+from ortools.sat.python import cp_model
 
 from synth.arrays import Ints
 from synth.errors import InfeasibleError
@@ -20,11 +21,13 @@ from synth.solve.network import Network
 from synth.solve.order import Coalesce, Routing
 from synth.solve.repair import mended
 from synth.solve.routes import NO_PARENT, Routes, Trees
+from synth.solve.sat import solved
 from synth.solve.traffic import Fits, Traffic, allreduce_splits, anything_fits
 from synth.topology.model import Cluster
 
 MAX_MOVES = 1 << 23
 _CIRCUIT_EDGES = 5000
+_CIRCUIT_SECONDS = 0.5  # of deterministic time
 
 
 def ring(cluster: Cluster, kind: Kind, root: int = 0, fits: Fits = anything_fits) -> Schedule:
@@ -104,7 +107,7 @@ def _finished(name: str, trees: Trees, cluster: Cluster, kind: Kind, root: int) 
     if not Traffic.of(kind, network.symmetry, root).multicast:
         _require_few_moves(name, int((trees.hops.depth + 1).sum()))
         routes = trees.paths()
-    routing = Routing(name, mended(network, routes, 0), network.symmetry)
+    routing = Routing(name, mended(network, routes), network.symmetry)
     coalesce = Coalesce.ALL if name == "doubling" else Coalesce.NONE
     return routing.schedule(kind, routing.steps(network, coalesce), root)
 
@@ -123,8 +126,6 @@ def _ring_order(network: Network) -> Ints:
     connections, row = network.connections(ranks, np.roll(ranks, -1))
     if connections.usable[row].all() or network.ranks * network.degree > _CIRCUIT_EDGES or network.ranks < 3:
         return ranks
-    from ortools.sat.python import cp_model
-
     edges, model = network.edges, cp_model.CpModel()
     taken = [model.new_bool_var("") for _ in edges.src]
     model.add_circuit(list(zip(edges.src.tolist(), edges.dst.tolist(), taken, strict=True)))
@@ -132,10 +133,7 @@ def _ring_order(network: Network) -> Ints:
     model.minimize(
         cp_model.LinearExpr.weighted_sum(taken, np.rint(16 * byte_us / byte_us.max()).astype(int).tolist())
     )
-    solver = cp_model.CpSolver()
-    solver.parameters.num_workers, solver.parameters.max_deterministic_time = 1, 0.5
-    solver.parameters.linearization_level = 0
-    if solver.solve(model) not in (cp_model.OPTIMAL, cp_model.FEASIBLE):
+    if (solver := solved(model, _CIRCUIT_SECONDS)) is None:
         return ranks
     following = edges.dst[[solver.boolean_value(edge) for edge in taken]]
     for place in range(1, network.ranks):

@@ -8,13 +8,11 @@ from __future__ import annotations
 
 import numpy as np
 from ortools.sat.python import cp_model
-from scipy.sparse import csc_array
 
 from synth.arrays import Floats, Ints, group_rows, positions_within, sort_order
 from synth.solve.pool import Estimate, Pool
+from synth.solve.sat import NEGLIGIBLE, RESOLUTION, column_prints, distinct_columns, solved, total
 
-_RESOLUTION = 100_000  # integer units in the time of the hint
-_NEGLIGIBLE = 0.002  # of that time: terms that cannot add up to more are left out
 _MAX_COLUMNS = 2500
 
 
@@ -48,7 +46,7 @@ def choose(
 class _ChoiceModel:
     def __init__(self, pool: Pool, split: int, chunk_bytes: float, time_us: float, max_peers: int) -> None:
         self.cp, self.pool, self.split = cp_model.CpModel(), pool, split
-        self.units_per_us = _RESOLUTION / time_us
+        self.units_per_us = RESOLUTION / time_us
         self.chunks = [self.cp.new_int_var(0, split, "") for _ in range(len(pool))]
         self.flags: list[tuple[cp_model.IntVar, Ints]] = []  # each is set if any of its columns is in use
         self._every_chunk_takes_one_column()
@@ -63,30 +61,24 @@ class _ChoiceModel:
             self.cp.add_hint(chunks, count)
         for flag, columns in self.flags:
             self.cp.add_hint(flag, bool(hint[columns].any()))
-        solver = cp_model.CpSolver()
-        settings = solver.parameters
-        settings.num_workers, settings.random_seed, settings.max_deterministic_time = 1, 0, seconds
-        settings.catch_sigint_signal, settings.relative_gap_limit = False, _NEGLIGIBLE
-        settings.cp_model_probing_level, settings.max_presolve_iterations = 0, 1
-        if solver.solve(self.cp) not in (cp_model.OPTIMAL, cp_model.FEASIBLE):
-            return None
-        return np.array([solver.value(chunks) for chunks in self.chunks])
+        solver = solved(self.cp, seconds)
+        return solver and np.array([solver.value(chunks) for chunks in self.chunks])
 
     def _every_chunk_takes_one_column(self) -> None:
         for demand in np.unique(self.pool.demand):
-            self.cp.add(self._sum(np.flatnonzero(self.pool.demand == demand)) == self.split)
+            self.cp.add(total(self.chunks, np.flatnonzero(self.pool.demand == demand)) == self.split)
 
     def _busiest_resource(self, chunk_bytes: float) -> cp_model.LinearExprT:
         loads = self.pool.loads.tocsc()
         units = np.rint(loads.data * chunk_bytes * self.units_per_us).astype(np.int64)
         busiest = self.cp.new_int_var(0, max(1, int(units.sum()) * self.split), "")
-        for resource in _distinct_columns(loads):
+        for resource in distinct_columns(loads):
             entries = slice(loads.indptr[resource], loads.indptr[resource + 1])
-            self.cp.add(self._sum(loads.indices[entries], units[entries]) <= busiest)
+            self.cp.add(total(self.chunks, loads.indices[entries], units[entries]) <= busiest)
         return busiest
 
     def _deepest_column(self, chunk_bytes: float) -> cp_model.LinearExprT:
-        grain = _NEGLIGIBLE * _RESOLUTION
+        grain = NEGLIGIBLE * RESOLUTION
         delay = np.rint(self.pool.delay_us(chunk_bytes) * self.units_per_us / grain)
         levels = np.unique(delay)
         flags = [self._any_in_use(np.flatnonzero(delay >= level)) for level in levels[1:]]
@@ -99,9 +91,9 @@ class _ChoiceModel:
         sender, senders = connections.sender[used], len(self.pool.network.symmetry.representatives)
         units = connections.message_us[used] * self.units_per_us / senders
         crowded = np.flatnonzero(np.bincount(sender) > max_peers)
-        if not len(crowded) and units.sum() < _NEGLIGIBLE * _RESOLUTION:
+        if not len(crowded) and units.sum() < NEGLIGIBLE * RESOLUTION:
             return 0
-        first, group = group_rows(_column_prints(uses.sign())[used])
+        first, group = group_rows(column_prints(uses.sign())[used])
         flags = [self._any_in_use(uses.indices[uses.indptr[c] : uses.indptr[c + 1]]) for c in used[first]]
         for rank in crowded:
             peers = np.bincount(group[sender == rank], minlength=len(flags))
@@ -114,24 +106,6 @@ class _ChoiceModel:
         flag = self.cp.new_bool_var("")
         demand = self.pool.demand[columns]
         for each in np.unique(demand):
-            self.cp.add(self._sum(columns[demand == each]) <= self.split * flag)
+            self.cp.add(total(self.chunks, columns[demand == each]) <= self.split * flag)
         self.flags.append((flag, columns))
         return flag
-
-    def _sum(self, columns: Ints, weights: Ints | None = None) -> cp_model.LinearExprT:
-        chunks = [self.chunks[column] for column in columns.tolist()]
-        return cp_model.LinearExpr.weighted_sum(
-            chunks, [1] * len(chunks) if weights is None else weights.tolist()
-        )
-
-
-def _column_prints(matrix: csc_array) -> Ints:
-    """A number for each column of a matrix, the same for equal ones."""
-    weights = (np.random.PCG64(0).random_raw(matrix.shape[0]) >> np.uint64(11)).astype(float)
-    prints: Ints = (weights @ matrix).view(np.int64)
-    return prints
-
-
-def _distinct_columns(matrix: csc_array) -> Ints:
-    filled = np.flatnonzero(np.diff(matrix.indptr))
-    return np.sort(filled[np.unique(_column_prints(matrix)[filled], return_index=True)[1]])

@@ -54,7 +54,8 @@ def pack(seeds: Pool, traffic: Traffic, bundled: bool, bound_us: float, rounds: 
     kept = (padded > 1e-9).any(axis=0) | (np.arange(len(pool)) < len(seeds))
     kept[np.argsort(regret_us, kind="stable")[:_SPARE_COLUMNS]] = True
     kept = np.flatnonzero(kept)
-    return Packing(pool[kept], list(padded[:, kept]), busiest_us, min(bound_us, busiest_us))
+    solved = busiest_us <= bound_us * (1 + 3 * _TOLERANCE)
+    return Packing(pool[kept], list(padded[:, kept]), busiest_us, busiest_us if solved else bound_us)
 
 
 class _Master:

@@ -25,8 +25,11 @@ _WHOLE_RANKS = 16  # up to here a change may use any rank; beyond, only those of
 _PATCH_RANKS = 160
 
 
-def mended(network: Network, routes: Routes, goal_us: float) -> Routes:
-    """Routes that use only pairs that can talk. `goal_us` is the load hoped for, at one byte per route."""
+def mended(network: Network, routes: Routes, goal_us: float = 1e6) -> Routes:
+    """Routes that use only pairs that can talk.
+
+    `goal_us` is the load hoped for, at one byte per route. Without one, the shortest detours are taken.
+    """
     hops = routes.hops
     broken = np.flatnonzero(~network.can_talk(hops.src, hops.dst))
     if not len(broken):

@@ -1,0 +1,53 @@
+import gzip
+
+import pytest
+
+from synth import InputError
+from synth.files import read_bytes, read_text, replacing, require_writable, write_text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, pack):
+    (tmp_path / "file").write_bytes(pack("1 \u00b5s\r\nb\rc\n".encode(encoding)))
+    assert read_text(tmp_path / "file") == "1 \u00b5s\nb\nc\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"x" * 2000, "limit"),
+        (gzip.compress(b"x" * 2000), "limit"),
+        (gzip.compress(b"xyz")[:-6], "truncated"),
+    ],
+    ids=["large", "large-unpacked", "truncated"],
+)
+def test_large_and_truncated_files_are_refused(tmp_path, content, cause):
+    (tmp_path / "file").write_bytes(content)
+    with pytest.raises(InputError, match=cause):
+        read_bytes(tmp_path / "file", 1024)
+
+
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
+    write_text(tmp_path / "plan", "old")
+    with pytest.raises(KeyboardInterrupt), replacing(tmp_path / "plan") as stream:
+        stream.write(b"half")
+        raise KeyboardInterrupt
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"plan": "old"}
+
+
+def test_a_write_keeps_links_and_permissions(tmp_path):
+    (tmp_path / "real").touch(0o640)
+    (tmp_path / "link").symlink_to("real")
+    write_text(tmp_path / "link", "new")
+    assert (tmp_path / "link").is_symlink()
+    assert (tmp_path / "real").read_text() == "new"
+    assert (tmp_path / "real").stat().st_mode & 0o777 == 0o640
+
+
+@pytest.mark.parametrize("name", [".", "missing/plan"])
+def test_unwritable_paths_are_refused(tmp_path, name):
+    with pytest.raises(InputError, match="Cannot write"):
+        require_writable(tmp_path / name)
+    with pytest.raises(InputError, match="Cannot write"):
+        write_text(tmp_path / name, "")
