@@ -11,6 +11,7 @@ import numpy as np
 
 from synth.arrays import Bools, Ints
 from synth.collective import Collective
+from synth.costmodel.links import busiest_link
 from synth.errors import InfeasibleError, LimitError
 from synth.kinds import Kind
 from synth.schedule import Moves, Schedule
@@ -37,6 +38,7 @@ _SPLIT_HOPS = 1 << 17  # no share is split so finely that the whole plan has mor
 _OFFERED_HOPS = 1 << 20  # in all the routings that become schedules for one call
 _DIRECT_ROUTES = 512  # up to here, faults and sketches are solved for directly, and not only repaired
 _BASELINE_RANKS = 32
+_ALWAYS_ROUTED_RANKS = 64
 
 
 class Solver:
@@ -61,7 +63,7 @@ class Solver:
         """No point-to-point plan is quicker, for each byte of the message. A sketch does not change it."""
         if self.cluster.ranks == 1:
             return 0.0
-        if self.kind is Kind.ALLREDUCE:
+        if self.kind is Kind.ALLREDUCE or self._slots_suffice:
             return self._routers[0].cut_us / self.cluster.ranks
         router = self._routers[0] if self.sketch is None else self._router(self.cluster)
         direct = router.network.cluster is self.cluster and router.pricing_rounds
@@ -77,6 +79,8 @@ class Solver:
         if self.kind is Kind.ALLREDUCE:  # its loads count both passes, but its delays and messages only one
             share_bytes /= 2
         request = Request(share_bytes, self._splits(size_bytes, fits), max_peers or ranks)
+        if request.splits[0] == 1 and fits(ranks) and self._slots_suffice:
+            return self._in_slots(1)
         offers = self._routed(request)
         if self.kind is Kind.ALLREDUCE:
             offers = _ranked(list(self._allreduce_offers(offers, request, fits)), request)
@@ -197,38 +201,54 @@ class Solver:
         hierarchy, free = self._routers[0].hierarchy, not (self.sketch and self.sketch.chunks)
         if self.kind is Kind.ALLREDUCE and free and (grid := hierarchy.grid()) is not None:
             yield from exchange_schedules(grid)
-        network = self._routers[0].network
-        direct_connect = hierarchy.domains == 1 and network.degree < network.ranks - 1
-        if direct_connect and self._routers[0].traffic.multicast and not self.kind.rooted:
-            for split in {request.splits[0], offers[0].split} & set(request.splits):
-                yield from self._in_slots(split)
+        for split in sorted({request.splits[0], offers[0].split} & set(request.splits)):
+            yield from self._in_slots(split)
         if free and self.cluster.ranks <= _BASELINE_RANKS and not self.stop.due():
             yield from (
                 BASELINES[name](self.cluster, self.kind, self.root, fits) for name in ("doubling", "tree")
             )
 
     def _in_slots(self, split: int) -> list[Schedule]:
-        from synth.solve.slots import slotted
-
+        """On a graph without switches: the trees that filling every link in every time slot gives."""
+        router = self._routers[0]
+        direct_connect = router.hierarchy.domains == 1 and router.network.degree < router.network.ranks - 1
+        if not direct_connect or not router.traffic.multicast or self.kind.rooted:
+            return []
         if split not in self._slotted and not self.stop.due():
+            from synth.solve.slots import slotted
+
             try:
                 gather = slotted(
                     self.cluster, Collective(Kind.ALLGATHER, self.cluster.ranks, split), self.sketch
                 )
+                self._slotted[split] = [_as_kind(gather, self.kind)]
             except LimitError:
-                return self._slotted.setdefault(split, [])
-            moves, chunks = gather.by_chunk, gather.collective.representative_chunks(gather.symmetry)
-            parent, step = np.full((2, len(chunks), self.cluster.ranks), NO_PARENT)
-            route = np.searchsorted(chunks, moves.chunk)
-            parent[route, moves.dst], step[route, moves.dst] = moves.src, moves.step
-            routing = Routing(gather.algorithm, Trees(parent), gather.symmetry)
-            self._slotted[split] = [routing.schedule(self.kind, step[parent != NO_PARENT])]
+                self._slotted[split] = []
         return self._slotted.get(split, [])
+
+    @cached_property
+    def _slots_suffice(self) -> bool:
+        """Whether, on a large mesh or torus, slots with one chunk per rank leave the LP nothing to gain."""
+        router, ranks = self._routers[0], self.cluster.ranks
+        if ranks <= _ALWAYS_ROUTED_RANKS or not (
+            slotted := list(filter(self._is_allowed, self._in_slots(1)))
+        ):
+            return False
+        return busiest_link(self.cluster, slotted[0])[0] * ranks <= router.cut_us * (1 + 2 * self.effort.gap)
 
     def _is_allowed(self, schedule: Schedule) -> bool:
         src, dst = schedule.moves.src, schedule.moves.dst
         usable = self._routers[0].network.cluster.paths(src, dst).reachable
         return bool(usable.all() and (not self.sketch or self.sketch.allows(self.cluster, src, dst).all()))
+
+
+def _as_kind(gather: Schedule, kind: Kind) -> Schedule:
+    """An allgather's trees and steps, run forwards, backwards or both."""
+    moves, chunks = gather.by_chunk, gather.collective.representative_chunks(gather.symmetry)
+    parent, step = np.full((2, len(chunks), gather.collective.ranks), NO_PARENT)
+    route = np.searchsorted(chunks, moves.chunk)
+    parent[route, moves.dst], step[route, moves.dst] = moves.src, moves.step
+    return Routing(gather.algorithm, Trees(parent), gather.symmetry).schedule(kind, step[parent != NO_PARENT])
 
 
 def _ranked(offers: list[Offer], request: Request) -> list[Offer]:
