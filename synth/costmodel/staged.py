@@ -1,27 +1,29 @@
 """The price of a schedule as `synth.torch` runs it: one stage after another, each with its own launch.
 
-A stage takes the launch, the host's time on the rank with most to post, the slowest hop, the busiest
-link, and the copies and sums of the rank with most of those. Nothing overlaps the next stage.
+On the devices, a stage takes its slowest hop, its busiest link, and the copies and sums of the rank with
+most of those. On the host, it takes the calls of the rank with most to post. The host runs ahead, so of
+these two totals the smaller one counts for one stage only.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.sparse import csr_array, hstack
 
 from synth.arrays import Floats, Ints
-from synth.costmodel.curve import Curve, Term, assumed_among
+from synth.costmodel.curve import KNOT_BYTES, Curve, Term, assumed_among
 from synth.costmodel.links import route_transfers
 from synth.costmodel.rates import link_constants, protocol_rates
 from synth.costmodel.traffic import route
 from synth.kinds import Kind
 from synth.schedule import Schedule
 from synth.targets.call import Protocol
-from synth.targets.stages import Pace, step_numbers
+from synth.targets.torch.program import Pace, step_numbers
 from synth.topology.model import Cluster
 
 _SLICES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
@@ -29,42 +31,41 @@ _CONSTANTS = ("torch.stage_us", "torch.message_us", "torch.piece_us", "torch.sum
 
 
 @dataclass(frozen=True)
-class Line:
-    """At one pace, time is a straight line in the message's size."""
+class Price:
+    """Of a schedule at one pace. Times are sums over the stages."""
 
     pace: Pace
-    fixed_us: float
+    stages: int
+    launches_us: float
+    host_us: float
+    latency_us: float
     us_per_byte: float
-    bottleneck: str
 
-    def time_us(self, size_bytes: float) -> float:
-        return self.fixed_us + self.us_per_byte * size_bytes
+    def time_us(self, sizes: ArrayLike) -> Floats:
+        device_us = self.latency_us + self.us_per_byte * np.asarray(sizes, float)
+        both_us: Floats = (
+            np.maximum(self.host_us, device_us) + np.minimum(self.host_us, device_us) / self.stages
+        )
+        return both_us + self.launches_us
 
 
 @dataclass(frozen=True)
 class Prices:
-    """A schedule at each pace that it can run at."""
+    """Of a schedule at each pace that it can run at."""
 
-    lines: tuple[Line, ...]
+    paces: tuple[Price, ...]
+    bottleneck: str
     assumed: tuple[str, ...] = ()
 
-    def best(self, size_bytes: float) -> Line:
-        return min(self.lines, key=lambda line: (line.time_us(size_bytes), line.us_per_byte))
+    def best(self, size_bytes: float) -> Price:
+        return min(self.paces, key=lambda price: float(price.time_us(size_bytes)))
 
     def curve(self) -> Curve:
-        """At each size, the best line."""
-        line, min_bytes, terms = self.best(0), 0.0, []
-        while True:
-            flatter = [other for other in self.lines if other.us_per_byte < line.us_per_byte]
-            crossings = [
-                (other.fixed_us - line.fixed_us) / (line.us_per_byte - other.us_per_byte) for other in flatter
-            ]
-            max_bytes = max(min_bytes, min(crossings, default=math.inf))
-            term = Term.line(line.bottleneck, line.fixed_us, line.us_per_byte)
-            terms.append(replace(term, min_bytes=min_bytes, max_bytes=max_bytes))
-            if not flatter:
-                return Curve(0.0, tuple(terms), self.assumed)
-            line, min_bytes = flatter[int(np.argmin(crossings))], max_bytes
+        """At each size, the best pace."""
+        knot_us = np.min([price.time_us(KNOT_BYTES) for price in self.paces], axis=0)
+        launch_us = self.best(0).launches_us + self.best(0).host_us
+        term = Term(self.bottleneck, KNOT_BYTES, knot_us - launch_us, self.best(KNOT_BYTES[-1]).us_per_byte)
+        return Curve(launch_us, (term,), self.assumed)
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,12 +92,14 @@ def price_stages(cluster: Cluster, schedule: Schedule, slices: int | None = None
     An uneven all-to-all is not sliced: its steps are there to keep senders apart, and must not overlap.
     """
     if not len(schedule.moves):
-        return Prices((Line(Pace(), 0.0, 0.0, "nothing to send"),))
+        return Prices((Price(Pace(), 1, 0.0, 0.0, 0.0, 0.0),), "nothing to send")
     steps = _steps(cluster, schedule)
     whole = len(steps.hop_us) == 1 or schedule.collective.pieces is not None
     counts = (slices,) if slices else (1,) if whole else _SLICES
-    lines = (line for count in counts for line in _lines(steps, count, cluster.constant("torch.stage_us")))
-    return Prices(tuple(lines), assumed_among(cluster, [*_CONSTANTS, *link_constants(steps.kinds)]))
+    paces = (price for count in counts for price in _prices(steps, count, cluster.constant("torch.stage_us")))
+    memory_rules = _sum_of_most(steps.memory_us_per_byte[False]) > _sum_of_most(steps.link_us_per_byte)
+    assumed = assumed_among(cluster, [*_CONSTANTS, *link_constants(steps.kinds)])
+    return Prices(tuple(paces), "sums in memory" if memory_rules else steps.busiest, assumed)
 
 
 def packing_pays(cluster: Cluster, part_bytes: float) -> bool:
@@ -126,20 +129,21 @@ def gloo_time_us(cluster: Cluster, kind: Kind, size_bytes: int) -> float:
     return float(steps * (hop_us.max() + us_per_byte.max() * size_bytes))
 
 
-def _lines(steps: _Steps, slices: int, stage_us: float) -> Iterator[Line]:
+def _prices(steps: _Steps, slices: int, stage_us: float) -> Iterator[Price]:
     step = np.tile(np.arange(len(steps.hop_us)), slices)
     stage = step + np.repeat(np.arange(slices), len(steps.hop_us))
     active = csr_array((np.ones(len(step)), (stage, step)))
-    launches_us = active.shape[0] * stage_us + _sum_of_most(active * steps.hop_us)
-    links_us_per_byte = _sum_of_most(active @ steps.link_us_per_byte) / slices
+    stages, hops_us = active.shape[0], _sum_of_most(active * steps.hop_us)
+    links_us_per_byte = _sum_of_most(active @ steps.link_us_per_byte)
     for packed in (False, True):
-        posting_us = _sum_of_most(active @ steps.host_us[packed]) + _sum_of_most(
-            active @ steps.port_us[packed]
-        )
-        memory_us_per_byte = _sum_of_most(active @ steps.memory_us_per_byte[packed]) / slices
-        name = steps.busiest if links_us_per_byte >= memory_us_per_byte else "copies and sums"
-        yield Line(
-            Pace(slices, packed), launches_us + posting_us, links_us_per_byte + memory_us_per_byte, name
+        yield Price(
+            Pace(slices, packed),
+            stages,
+            launches_us=stages * stage_us,
+            host_us=_sum_of_most(active @ steps.host_us[packed]),
+            latency_us=hops_us + _sum_of_most(active @ steps.port_us[packed]),
+            us_per_byte=(links_us_per_byte + _sum_of_most(active @ steps.memory_us_per_byte[packed]))
+            / slices,
         )
 
 
@@ -170,14 +174,15 @@ def _steps(cluster: Cluster, schedule: Schedule) -> _Steps:
     shares = on_flows(transfers.share)
     links = csr_array(shares @ routes.load * routes.us_per_byte(cluster))
     windows = csr_array(shares * (routes.round_trip_us(rates.hop_us) / routes.window_bytes))
+    message_us, piece_us, sum_us = (
+        cluster.constant(f"torch.{name}_us") for name in ("message", "piece", "sum")
+    )
     port_us, host_us, memory = {}, {}, {}
     for packed in (False, True):
         messages = np.ones_like(parts) if packed else parts
         port_us[packed] = csr_array(on_flows(messages) @ routes.messages * routes.us_per_message(cluster))
-        end_us = messages * cluster.constant("torch.message_us") + packed * parts * cluster.constant(
-            "torch.piece_us"
-        )
-        host_us[packed] = on_ranks(end_us, end_us + moves.reduces * parts * cluster.constant("torch.sum_us"))
+        posts_us, arrival_us = messages * message_us, np.where(moves.reduces, sum_us, packed * piece_us)
+        host_us[packed] = on_ranks(posts_us + packed * parts * piece_us, posts_us + parts * arrival_us)
         pass_us = transfers.share * rates.memory_us_per_byte  # a copy is two passes over memory, a sum three
         memory[packed] = on_ranks(2 * packed * pass_us, np.where(moves.reduces, 3, 2 * packed) * pass_us)
     busiest = f"link {cluster.link_name(int(routes.links[links.sum(axis=0).argmax()]))}"

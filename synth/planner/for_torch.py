@@ -5,6 +5,7 @@ It has no parameters. The pace follows from the cluster, the schedule and the si
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -19,6 +20,8 @@ from synth.planner.backend import Lowering, Realization
 from synth.planner.for_schedule import schedule_findings, write_schedule
 from synth.schedule import Schedule
 from synth.targets.call import Call
+from synth.targets.torch.alignment import align
+from synth.targets.torch.program import Pace
 from synth.topology.model import Cluster
 from synth.units import format_size
 
@@ -34,19 +37,21 @@ def fits(chunks: int, call: Call) -> bool:
 
 
 def realizations(cluster: Cluster, schedule: Schedule, call: Call, tries: int) -> Iterator[Realization]:
-    realization = realize(cluster, schedule, call, {})
-    scratch_bytes = realization.scratch_share * call.max_bytes
-    if call.max_scratch_bytes is not None and scratch_bytes > call.max_scratch_bytes:
+    """The schedule with its own steps, or with its slowest moves gathered into few: whichever is quicker."""
+    options = [realize(cluster, each, call, {}) for each in _stagings(cluster, schedule)]
+    limit_bytes = math.inf if call.max_scratch_bytes is None else call.max_scratch_bytes
+    if (scratch_bytes := min(each.scratch_share for each in options) * call.max_bytes) > limit_bytes:
         raise LimitError(
             f"The plan needs {format_size(scratch_bytes)} of scratch memory per rank, and the limit is "
-            f"{format_size(call.max_scratch_bytes)}. Raise --max-scratch."
+            f"{format_size(limit_bytes)}. Raise --max-scratch."
         )
-    yield realization
+    fitting = [each for each in options if each.scratch_share * call.max_bytes <= limit_bytes]
+    yield min(fitting, key=lambda each: float(each.curve.time_us(call.size_bytes)))
 
 
 def realize(cluster: Cluster, schedule: Schedule, call: Call, lowering: Lowering) -> Realization:
     prices = price_stages(cluster, schedule)
-    scratch_share = _scratch_share(schedule, prices.best(call.max_bytes).pace.packed)
+    scratch_share = _scratch_share(schedule, prices.best(call.max_bytes).pace)
     return Realization(
         schedule=schedule,
         lowering={},
@@ -62,8 +67,20 @@ def realize(cluster: Cluster, schedule: Schedule, call: Call, lowering: Lowering
     )
 
 
-def _scratch_share(schedule: Schedule, packed: bool) -> float:
-    """What a rank relays, and its fullest inbox and outbox. With slices, the last two can only be smaller."""
+def _stagings(cluster: Cluster, schedule: Schedule) -> Iterator[Schedule]:
+    yield schedule
+    moves = schedule.by_chunk
+    if len(moves) and schedule.collective.pieces is None:
+        first, pair = group_rows(moves.src, moves.dst)
+        kind = cluster.paths(moves.src[first], moves.dst[first]).kind
+        if kind.min() < kind.max():
+            aligned = align(schedule, (kind == kind.max())[pair])
+            if not np.array_equal(aligned.moves.step, moves.step):
+                yield aligned
+
+
+def _scratch_share(schedule: Schedule, pace: Pace) -> float:
+    """What a rank relays, and its fullest inbox and outbox. A stage holds one slice each of several steps."""
     moves, collective, orbit = schedule.by_chunk, schedule.collective, schedule.symmetry.orbit
     if not len(moves):
         return 0.0
@@ -75,11 +92,11 @@ def _scratch_share(schedule: Schedule, packed: bool) -> float:
     ends = np.concatenate([moves.src, moves.dst])
     leaving, arriving = np.split(row_keys(np.tile(moves.step, 2), np.tile(moves.chunk, 2), ends), 2)
     for rank, boxed in (
-        (moves.src, packed),
-        (moves.dst, packed | moves.reduces | np.isin(arriving, leaving)),
+        (moves.src, pace.packed),
+        (moves.dst, pace.packed | moves.reduces | np.isin(arriving, leaving)),
     ):
         first, box = group_rows(moves.step, orbit(rank))
         fullest = np.zeros(orbits)
         np.maximum.at(fullest, orbit(rank[first]), np.bincount(box, share * boxed))
-        needs += fullest
+        needs += np.minimum(fullest, np.bincount(orbit(rank), share * boxed, orbits) / pace.slices)
     return float(needs.max())

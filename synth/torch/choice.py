@@ -15,7 +15,7 @@ from synth.errors import InputError
 from synth.kinds import Kind
 from synth.schedule import Schedule
 from synth.schedule.stored import from_document, to_document
-from synth.targets.stages import Pace
+from synth.targets.torch.program import Pace
 from synth.topology.model import Cluster
 from synth.torch.settings import Settings
 
@@ -62,7 +62,7 @@ def paced(cluster: Cluster | None, schedule: Schedule, size_bytes: int, slices: 
         part_bytes = size_bytes // (max(1, schedule.collective.buffer_chunks) * (slices or 1))
         return Choice(schedule, Pace(slices or 1, part_bytes < _PACK_BELOW_BYTES))
     best = _prices(cluster, schedule, slices).best(size_bytes)
-    return Choice(schedule, best.pace, best.time_us(size_bytes))
+    return Choice(schedule, best.pace, float(best.time_us(size_bytes)))
 
 
 def without_cluster(settings: Settings) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
@@ -12,17 +12,15 @@ from synth.collective import Collective
 from synth.errors import InputError
 from synth.files import StrPath
 from synth.kinds import Kind
+from synth.planner.result import Plan
 from synth.schedule import Moves, Schedule
 from synth.schedule.stored import encode_schedule
-from synth.targets.stages import Buffer
+from synth.targets.torch.layout import Buffer
 from synth.torch.agreement import Peers, digest
 from synth.torch.choice import Choice, paced, tuned, without_cluster
 from synth.torch.reduction import Reduction, name_of
 from synth.torch.session import Prepared, Session, announce, cluster_for, member_of, session_of
 from synth.torch.settings import Settings, current, resolve, schedule_of
-
-if TYPE_CHECKING:
-    from synth.planner.result import Plan
 
 Group = dist.ProcessGroup | None
 
@@ -63,18 +61,18 @@ def run(
 
     A rank that has no input or no output in a rooted collective may pass an empty tensor for it.
     """
-    return start(getattr(plan, "schedule", plan), output, input, op, group, async_op)
+    return start(plan, output, input, op, group, async_op)
 
 
 def start(
-    what: Kind | Schedule | StrPath, output: Tensor, input: Tensor, op: Any, group: Group, async_op: bool
+    what: Kind | Plan | StrPath, output: Tensor, input: Tensor, op: Any, group: Group, async_op: bool
 ) -> dist.Work | None:
     """Run a collective or a given plan. Ranks confer only the first time that they make such a call."""
     if (member := member_of(group)) is None:
         return None
     session, peers, settings = session_of(member), Peers.of(member, input.device), current()
-    shapes = [(tensor.numel(), tensor.dtype, tensor.device) for tensor in (output, input)]
-    key = what, *shapes, name_of(op), settings
+    shapes = tuple((tensor.numel(), tensor.dtype, tensor.device) for tensor in (output, input))
+    key = what, shapes, name_of(op), settings
     prepared = session.once(key, lambda: _agree(session, peers, settings, what, output, input, op))
     assert prepared is not None
     reduction = Reduction.of(op, input.dtype, peers.ranks) if Kind(prepared.run.collective).reduces else None
@@ -93,7 +91,7 @@ def _agree(
     session: Session,
     peers: Peers,
     unresolved: tuple[Settings, str],
-    what: Kind | Schedule | StrPath,
+    what: Kind | Plan | StrPath,
     output: Tensor,
     input: Tensor,
     op: Any,
@@ -115,7 +113,7 @@ def _agree(
     return prepared
 
 
-def _request(what: Kind | Schedule | StrPath, output: Tensor, input: Tensor, op: Any, ranks: int) -> _Request:
+def _request(what: Kind | Plan | StrPath, output: Tensor, input: Tensor, op: Any, ranks: int) -> _Request:
     if isinstance(what, Kind):
         kind, schedule = what, None
     else:
@@ -123,7 +121,7 @@ def _request(what: Kind | Schedule | StrPath, output: Tensor, input: Tensor, op:
         kind = schedule.collective.kind
         if schedule.collective.ranks != ranks:
             raise InputError(
-                f"The plan is for {schedule.collective.ranks} ranks, but the group has {ranks}. Plan for {ranks}."
+                f"The plan is for {schedule.collective.ranks} ranks, not the group's {ranks}. Make another."
             )
     require_alike(output, input)
     if kind is Kind.ALLTOALL and (not input.dim() or len(input) % ranks):

@@ -10,9 +10,10 @@ from synth.torch.collectives import all_reduce
 
 
 def allreduce_hook(
-    process_group: dist.ProcessGroup | None, bucket: dist.GradBucket
+    process_group: dist.ProcessGroup | None,
+    bucket: dist.GradBucket,  # type: ignore[name-defined]
 ) -> torch.futures.Future[torch.Tensor]:
-    """Averages gradients while the backward pass goes on: `model.register_comm_hook(None, allreduce_hook)`."""
+    """Averages gradients beside the backward pass: `model.register_comm_hook(None, allreduce_hook)`."""
     gradients = bucket.buffer().div_(dist.get_world_size(process_group))
     work = all_reduce(gradients, group=process_group, async_op=True)
     assert work is not None

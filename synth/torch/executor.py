@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from synth.targets.stages import Buffer, RankProgram, Span, Stage
+from synth.targets.torch.layout import Buffer, Span
+from synth.targets.torch.program import RankProgram, Stage
 from synth.torch.reduction import Reduction
 
 _TAG = 0x53594E  # keeps gloo from matching our messages with the caller's own
@@ -77,7 +78,7 @@ def _exchange(stage: Stage, buffers: list[Tensor], group: dist.ProcessGroup) -> 
         torch.cat(parts, out=buffers[Buffer.OUTBOX][: sum(part.numel() for part in parts)])
     # Receives go first: gloo tells the sender of each, and that word must not queue behind our own data.
     batch = [
-        dist.P2POp(post, *_views(buffers, span), dist.get_global_rank(group, peer), group, _TAG)
+        dist.P2POp(post, _views(buffers, span)[0], dist.get_global_rank(group, peer), group, _TAG)
         for post, messages in ((dist.irecv, stage.receives), (dist.isend, stage.sends))
         for peer, span in messages
     ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 from collections.abc import Callable
+from contextlib import nullcontext
 from datetime import timedelta
 
 import torch
@@ -11,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 Job = Callable[[Tensor], object]
-"""Is given the scratch memory. On a thread it may only send and receive: collectives keep the caller's order."""
+"""Is given the scratch memory. On a thread it must start no collective: their order would be chance."""
 
 
 class Pending(dist.Work):
@@ -31,23 +32,22 @@ class Pending(dist.Work):
             job()
         except Exception as error:
             self._posted.set_exception(error)
-            self._future.set_exception(error)
+            self._future.set_exception(error)  # type: ignore[arg-type]
         else:
             stream = torch.cuda.current_stream(self._output.device) if self._output.is_cuda else None
             self._posted.set_result(None if stream is None else stream.record_event())
             self._future.set_result([self._output])
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        event = self._posted.result(timeout.total_seconds() if timeout else None)
-        if event is not None:
-            torch.cuda.current_stream(self._output.device).wait_event(event)
+        self._posted.result(timeout.total_seconds() if timeout else None)
+        self._future.wait()
         return True
 
     def is_completed(self) -> bool:
         if not self._posted.done():
             return False
         event = None if self._posted.exception() else self._posted.result()
-        return event is None or bool(event.query())
+        return event is None or bool(event.query())  # type: ignore[no-untyped-call]
 
     def get_future(self) -> torch.futures.Future[list[Tensor]]:
         return self._future
@@ -62,13 +62,13 @@ class Lane:
 
     def __init__(self, device: torch.device) -> None:
         self.scratch = torch.empty(0, dtype=torch.uint8, device=device)
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "synth.torch")
         self._last: Pending | None = None
 
     def reserve(self, size_bytes: int) -> None:
         if size_bytes > self.scratch.numel():
-            with torch.cuda.stream(self._stream):
+            with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
                 self.scratch = self.scratch.new_empty(size_bytes)
 
     def submit(self, job: Job, output: Tensor, input: Tensor, threaded: bool) -> Pending:

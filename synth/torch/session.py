@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from synth.kinds import Kind
-from synth.targets.stages import RankProgram, rank_program
+from synth.targets.torch.program import RankProgram, rank_program
 from synth.topology.model import Cluster
 from synth.torch.agreement import Peers
 from synth.torch.choice import Choice
@@ -57,8 +57,9 @@ class Session:
     last_run: Run | None = None
 
     def once(self, key: Hashable, agree: Callable[[], Prepared | None]) -> Prepared | None:
-        """What `agree` gave for this key. All ranks make the same calls, so they remember and forget alike."""
-        if key not in self.agreed or dist.get_debug_level() == dist.DebugLevel.DETAIL:
+        """What `agree` gave for this key. Ranks make the same calls, so they remember and forget alike."""
+        debugging = dist.get_debug_level() == dist.DebugLevel.DETAIL  # type: ignore[attr-defined]
+        if debugging or key not in self.agreed:
             if len(self.agreed) >= _MAX_REMEMBERED_CALLS:
                 del self.agreed[next(iter(self.agreed))]
             self.agreed[key] = agree()

@@ -6,13 +6,13 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, lru_cache
-from typing import TYPE_CHECKING
 
 import msgspec
 
 from synth.errors import InputError
 from synth.files import StrPath
 from synth.kinds import Kind
+from synth.planner.result import Plan
 from synth.schedule import Schedule
 from synth.schedule.checker import check_schedule
 from synth.schedule.stored import encode_schedule, read_schedule
@@ -20,9 +20,6 @@ from synth.topology import loading
 from synth.topology.model import Cluster
 from synth.torch.agreement import digest
 from synth.version import __version__
-
-if TYPE_CHECKING:
-    from synth.planner.result import Plan
 
 MAX_SLICES = 1024
 
@@ -107,8 +104,11 @@ def resolve(configured: Settings, variable: str) -> Settings:
 
 def schedule_of(plan: Plan | Schedule | StrPath) -> Schedule:
     """The checked schedule of a plan or of a plan file."""
-    schedule = read_schedule(plan) if isinstance(plan, str | os.PathLike) else getattr(plan, "schedule", plan)
-    if not isinstance(schedule, Schedule):
+    if isinstance(plan, str | os.PathLike):
+        schedule = read_schedule(plan)
+    elif isinstance(plan, Plan | Schedule):
+        schedule = plan._realization.schedule if isinstance(plan, Plan) else plan
+    else:
         raise InputError(f"A {type(plan).__name__} is no plan. Give a result of synth.plan, or its file.")
     check_schedule(schedule)
     return schedule
@@ -122,4 +122,6 @@ def cluster_of_group(cluster: Cluster, members: tuple[int, ...], world_size: int
             f"The cluster {cluster.name!r} has {cluster.ranks} ranks, but the job has {world_size}. "
             "Name the cluster that the job runs on, with its number of nodes."
         )
-    return cluster if members == tuple(range(world_size)) else loading.cluster(cluster, ranks=members)
+    if members == tuple(range(world_size)):
+        return cluster
+    return loading.cluster(cluster, ranks=cluster.gpu_of_rank[list(members)].tolist())

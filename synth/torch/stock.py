@@ -40,6 +40,7 @@ def call_stock(
     elif kind is Kind.ALLGATHER:
         work = all_gather_single(target, source, peers.group, async_op)
     else:
-        work = dist.all_to_all_single(target, source, *(splits or (None, None)), peers.group, async_op)
+        received, sent = splits or (None, None)
+        work = dist.all_to_all_single(target, source, received, sent, peers.group, async_op)
     write_back(output, memory)
     return work

@@ -20,7 +20,7 @@ from synth.errors import InputError
 from synth.kinds import Kind
 from synth.solve.uneven import Exchange, plan_exchange, prepare
 from synth.solve.uneven.lanes import MAX_RANKS
-from synth.targets.stages import Pace
+from synth.targets.torch.program import Pace
 from synth.torch.agreement import Peers, digest
 from synth.torch.choice import Choice, without_cluster
 from synth.torch.collectives import require_alike

@@ -19,7 +19,7 @@ TIMEOUT_S = 240
 
 
 class Job:
-    """`job(function, *arguments)` calls `function(rank, *arguments)` in every rank, and returns the results."""
+    """`job(function, *arguments)` returns what `function(rank, *arguments)` gives in each rank."""
 
     def __init__(self, ranks, backend, folder):
         self.ranks, self.backend, self.folder = ranks, backend, folder
@@ -53,7 +53,7 @@ class Job:
 
     def _start(self):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([__name__])
+        context.set_forkserver_preload([__name__, "torch._dynamo"])  # DDP imports that, slowly
         self.starts += 1
         for rank in range(self.ranks):
             ours, theirs = context.Pipe()

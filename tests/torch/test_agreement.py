@@ -118,3 +118,8 @@ def test_a_damaged_variable_ends_in_a_cluster_or_an_error():
             assert settings.resolve(settings.Settings(), damaged).cluster.ranks >= 8
         except synth.SynthError as error:
             assert str(error)
+
+
+def test_a_group_of_a_cluster_with_gaps_keeps_its_own_gpus():
+    cluster = synth.cluster("ndv4", nodes=2, ranks=[4, 5, 12, 13])
+    assert settings.cluster_of_group(cluster, (1, 3), 4).gpu_of_rank.tolist() == [5, 13]

@@ -1,4 +1,4 @@
-"""Given schedules on real gloo processes: lengths, types, operators, memory layouts, and the order of sums."""
+"""Given schedules on real gloo processes: lengths, types, operators, layouts, and the order of sums."""
 
 import functools
 

@@ -10,18 +10,15 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from enum import IntEnum
 from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
 from synth.arrays import Ints
-from synth.collective import EVERY, Collective, Pieces
-from synth.kinds import Kind
+from synth.collective import EVERY
 from synth.schedule import Moves, Schedule
-
-_GRAIN_BYTES = 16  # holds whole elements of any type, and lets GPUs use their widest loads
+from synth.targets.torch.layout import Buffer, EvenLayout, Span, UnevenLayout, cut
 
 
 @dataclass(frozen=True)
@@ -30,20 +27,6 @@ class Pace:
 
     slices: int = 1
     packed: bool = False  # the parts of a transfer are copied into one message; else each travels in place
-
-
-class Buffer(IntEnum):
-    INPUT = 0
-    OUTPUT = 1
-    RELAY = 2  # parts that this rank passes on, and partial sums
-    OUTBOX = 3  # reused by every stage
-    INBOX = 4  # likewise
-
-
-class Span(NamedTuple):
-    buffer: Buffer
-    start: int
-    stop: int
 
 
 class Message(NamedTuple):
@@ -86,9 +69,9 @@ def rank_program(schedule: Schedule, rank: int, size_bytes: int, pace: Pace) -> 
     """What `rank` does for a message of `size_bytes`: in an uneven all-to-all, the size of its own input."""
     collective = schedule.collective
     layout = (
-        _EvenLayout(collective, rank, size_bytes)
+        EvenLayout(collective, rank, size_bytes)
         if collective.pieces is None
-        else _UnevenLayout(collective.pieces, rank, size_bytes)
+        else UnevenLayout(collective.pieces, rank, size_bytes)
     )
     outgoing = _parts(schedule, schedule.sent_by(rank), rank, layout, pace.slices)
     incoming = _parts(schedule, schedule.received_by(rank), rank, layout, pace.slices)
@@ -96,67 +79,6 @@ def rank_program(schedule: Schedule, rank: int, size_bytes: int, pace: Pace) -> 
     stages = [memory.stage(outgoing[number], incoming[number]) for number in sorted({*outgoing, *incoming})]
     buffer_bytes = layout.input_bytes, layout.output_bytes, *memory.scratch_bytes
     return RankProgram(layout.kept, stages, buffer_bytes, layout.in_place_offset)
-
-
-class _EvenLayout:
-    """Where chunks lie in the buffers. A share is padded to whole grains, but padding never travels."""
-
-    def __init__(self, collective: Collective, rank: int, size_bytes: int) -> None:
-        self.collective, kind, split = collective, collective.kind, collective.split
-        self.share_bytes = share_bytes = size_bytes // (collective.ranks if kind.shared_out else 1)
-        shares = np.arange(collective.buffer_chunks // split)
-        if kind is Kind.ALLTOALL:  # those from this rank, and those to it
-            shares = np.concatenate([shares + rank * len(shares), shares * len(shares) + rank])
-        chunk = shares * split
-        starts = np.isin(collective.origin(chunk), (rank, EVERY))
-        ends = np.isin(collective.destination(chunk), (rank, EVERY))
-        self.input_bytes = share_bytes * (collective.input_chunks // split) * bool(starts.any())
-        self.output_bytes = share_bytes * (collective.output_chunks // split) * bool(ends.any())
-        own = chunk[starts & ends][:1]
-        source, target = (int(start.sum()) for start in self.place(own)[:2])
-        stays = len(own) and (not kind.reduces or collective.ranks == 1)
-        self.kept = _kept(source, target, share_bytes if stays else 0)
-        self.in_place_offset = None if kind is Kind.ALLTOALL else source - target
-
-    def place(self, chunk: Ints) -> tuple[Ints, Ints, Ints]:
-        """Each chunk's start in the input of its origin and in the output of its destination, and its length."""
-        collective, split = self.collective, self.collective.split
-        start, stop = _cut(np.array(self.share_bytes), chunk % split, split)
-        source = collective.input_index(chunk) // split * self.share_bytes + start
-        return source, collective.output_index(chunk) // split * self.share_bytes + start, stop - start
-
-
-class _UnevenLayout:
-    """The same for an uneven all-to-all, whose pieces need not list what a rank keeps."""
-
-    in_place_offset = None
-
-    def __init__(self, pieces: Pieces, rank: int, input_bytes: int) -> None:
-        self.pieces = pieces
-        sent = pieces.length_bytes * ((pieces.origin == rank) & (pieces.destination != rank))
-        received = pieces.length_bytes * ((pieces.origin != rank) & (pieces.destination == rank))
-        own_bytes = max(0, input_bytes - int(sent.sum()))
-        self.source = np.cumsum(sent) - sent + own_bytes * (pieces.destination > rank)
-        self.target = np.cumsum(received) - received + own_bytes * (pieces.origin > rank)
-        self.input_bytes, self.output_bytes = int(sent.sum()) + own_bytes, int(received.sum()) + own_bytes
-        before = sent[pieces.destination < rank].sum(), received[pieces.origin < rank].sum()
-        self.kept = _kept(int(before[0]), int(before[1]), own_bytes)
-
-    def place(self, chunk: Ints) -> tuple[Ints, Ints, Ints]:
-        return self.source[chunk], self.target[chunk], self.pieces.length_bytes[chunk]
-
-
-def _kept(source: int, target: int, length: int) -> tuple[Span, Span]:
-    return Span(Buffer.INPUT, source, source + length), Span(Buffer.OUTPUT, target, target + length)
-
-
-def _cut(length_bytes: Ints, number: Ints, count: int) -> tuple[Ints, Ints]:
-    """Start and stop of each numbered one of `count` nearly equal stretches."""
-    grains = -(-length_bytes // _GRAIN_BYTES)
-    start, stop = (
-        np.minimum(edge * grains // count * _GRAIN_BYTES, length_bytes) for edge in (number, number + 1)
-    )
-    return start, stop
 
 
 class _Part(NamedTuple):
@@ -176,12 +98,12 @@ class _Part(NamedTuple):
 
 
 def _parts(
-    schedule: Schedule, moves: Moves, rank: int, layout: _EvenLayout | _UnevenLayout, slices: int
+    schedule: Schedule, moves: Moves, rank: int, layout: EvenLayout | UnevenLayout, slices: int
 ) -> defaultdict[int, list[_Part]]:
     """The parts of one rank's moves that are not empty, by stage."""
     number = np.arange(slices)[:, None]
     source, target, length = layout.place(moves.chunk)
-    start, stop = _cut(length, number, slices)
+    start, stop = cut(length, number, slices)
     ends_here = np.isin(schedule.collective.destination(moves.chunk), (rank, EVERY))
     columns = np.broadcast_arrays(
         step_numbers(schedule, moves) + number,
