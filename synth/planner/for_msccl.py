@@ -15,7 +15,7 @@ from synth.costmodel.rates import ll128_is_safe
 from synth.errors import InputError, LimitError
 from synth.kinds import Kind
 from synth.planner.backend import Lowering, Realization
-from synth.planner.msccl_guesses import Guess, guesses
+from synth.planner.msccl_guesses import Guess, guesses, most_promising
 from synth.planner.msccl_outline import Outline, link_kinds, outline
 from synth.schedule import Schedule
 from synth.targets.call import Call, Protocol
@@ -27,10 +27,7 @@ from synth.targets.msccl.verifier import verify_program
 from synth.targets.msccl.writer import write_program
 from synth.topology.model import Cluster, LinkKind
 
-_GUESSES = 48  # for each protocol
 _MISFITS = 4  # guesses that may turn out not to fit, before the frugal lowerings are tried
-_DOUBT = 1.04  # a guess counts as this much slower for each like it that has been tried
-_HOPELESS = 1.6  # no guess this much slower than the best is tried
 
 
 def max_peers(cluster: Cluster, call: Call) -> int | None:
@@ -47,24 +44,22 @@ def realizations(cluster: Cluster, schedule: Schedule, call: Call, tries: int) -
     subject, room = _subject(cluster, schedule), Room(call, cluster.gpu.multiprocessors)
     protocols = subject.protocols(room)
     subject.check(room)
-    waiting = []
-    if len(schedule.moves):
-        waiting = guesses(cluster, schedule.collective, subject.outline, room, protocols, _GUESSES)
-    waiting = [guess for guess in waiting if guess.time_us <= _HOPELESS * waiting[0].time_us]
-    made: list[Parameters] = []
+    waiting = (
+        guesses(cluster, schedule.collective, subject.outline, room, protocols) if subject.busiest[0] else []
+    )
+    priced: dict[Guess, float] = {}
     misfits = 0
-    while waiting and len(made) < tries and misfits < _MISFITS:
-        guess = min(waiting, key=partial(_doubted_us, made))
+    while len(priced) < tries and misfits < _MISFITS and (guess := most_promising(waiting, priced)):
         waiting.remove(guess)
         try:
             realization = subject.realize(guess.parameters, room)
         except LimitError:
             misfits += 1
-            waiting = [other for other in waiting if not _as_demanding(other, guess)]
+            waiting = [other for other in waiting if not other.demands_as_much(guess)]
             continue
-        made.append(guess.parameters)
+        priced[guess] = float(realization.curve.time_us(call.size_bytes))
         yield realization
-    if not made:
+    if not priced:
         yield _frugal(subject, room, protocols)
 
 
@@ -78,19 +73,6 @@ def realize(cluster: Cluster, schedule: Schedule, call: Call, lowering: Lowering
     subject.protocols(room)
     subject.check(room)
     return subject.realize(parameters, room)
-
-
-def _family(parameters: Parameters) -> tuple[object, ...]:
-    return parameters.protocol, parameters.stages, parameters.sharing, parameters.buffered, parameters.packed
-
-
-def _doubted_us(made: list[Parameters], guess: Guess) -> float:
-    """The formula errs alike within a family, so other families get their turn."""
-    return guess.time_us * _DOUBT ** sum(_family(other) == _family(guess.parameters) for other in made)
-
-
-def _as_demanding(guess: Guess, misfit: Guess) -> bool:
-    return _family(guess.parameters)[1:] == _family(misfit.parameters)[1:] and guess.steps >= misfit.steps
 
 
 def _frugal(subject: _Subject, room: Room, protocols: list[Protocol]) -> Realization:
@@ -126,7 +108,7 @@ class _Subject:
 
     @cached_property
     def outline(self) -> Outline:
-        return outline(self.cluster, self.schedule)
+        return outline(self.cluster, self.lowerer.schedule)
 
     @cached_property
     def busiest(self) -> tuple[int, int]:

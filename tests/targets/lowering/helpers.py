@@ -37,6 +37,7 @@ def random_parameters(rng):
         blocks=pick(0, 16, 108),
         stages=pick(1, 2, 64),
         lag=pick(0, 1, 3),
+        paced=pick(False, True),
         count=pick(1, 2, 71),
         sharing=pick(*Sharing),
         buffered=pick(False, True),

@@ -16,9 +16,6 @@ from synth.targets.msccl.lowering.parameters import ANOTHER_PLAN, Parameters, Ro
 from synth.targets.msccl.lowering.tasks import Tasks
 from synth.targets.msccl.program import NONE, Blocks
 
-LOCAL_LOAD = 0.625
-"""Copying or adding a chunk within a GPU keeps a block busy for about this share of sending one."""
-
 
 @dataclass(frozen=True, eq=False)
 class Stages:
@@ -74,7 +71,7 @@ def find_stages(tasks: Tasks, most: int, ranks: int) -> Stages:
         jobs,
         tasks=np.bincount(stage),
         abreast=np.maximum.reduceat(jobs_in_moment, opening),
-        load=np.bincount(stage, tasks.count * np.where(tasks.local, LOCAL_LOAD, 1)),
+        load=np.bincount(stage, tasks.load),
         longest=longest,
         of_task=stage,
         turn=job - job[start][stage],
@@ -89,13 +86,15 @@ class Mates:
     sending: Ints
     receiving: Ints
     fuses: Bools  # its sends may be fused with the receives before them
+    patient: Bools  # its receives may be put off until the next message is sent
 
 
 def find_mates(tasks: Tasks, stages: Stages, parameters: Parameters, room: Room, chunk_bytes: int) -> Mates:
     """Share blocks only where that cannot hang, with chunks of up to `chunk_bytes`.
 
     All blocks follow one order, in which a round's sends come before its receives. So a block that also
-    receives is safe if each message fits its empty connection, and a fused step is if two messages do.
+    receives is safe if each message fits its empty connection, and a step that is fused or put off
+    is safe if two messages do.
     """
     transfers = -(-stages.longest // room.limits.chunks_per_transfer(parameters.protocol, chunk_bytes))
     depth = FIFO_DEPTH[parameters.protocol]
@@ -113,7 +112,9 @@ def find_mates(tasks: Tasks, stages: Stages, parameters: Parameters, room: Room,
         for side in (incoming, outgoing):
             best = best[np.sort(np.unique(side[best], return_index=True)[1])]
         sending[outgoing[best]] = receiving[incoming[best]] = incoming[best]
-    return Mates(sending, receiving, (2 * transfers <= depth) & room.limits.fuses)
+    roomy = (2 * transfers <= depth) & ~stages.local
+    fusing = parameters.sharing is Sharing.RELAYS and room.limits.fuses
+    return Mates(sending, receiving, roomy & fusing, roomy & (parameters.sharing is Sharing.ALL))
 
 
 @dataclass(frozen=True, eq=False)

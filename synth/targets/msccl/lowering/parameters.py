@@ -38,6 +38,7 @@ class Parameters:
     buffered: bool = False  # several arriving operands land in scratch and are summed in one pass
     packed: bool = False  # a transfer over the network is copied together, to travel as one message
     helpers: bool = True  # copies and sums within a rank get blocks of their own
+    paced: bool = False  # messages go in the order in which they should be ready, not in that of their steps
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from synth.arrays import Ints
 from synth.collective import Collective
 from synth.schedule import Schedule
 from synth.targets.msccl.limits import LIMITS, size_ratio
-from synth.targets.msccl.lowering import lanes, layout, steps, tasks, values, versions
+from synth.targets.msccl.lowering import lanes, layout, numbering, steps, tasks, timetable, values, versions
 from synth.targets.msccl.lowering.parameters import ANOTHER_PLAN, Parameters, Room
 from synth.targets.msccl.program import NONE, Blocks, Program, Steps
 
@@ -17,7 +17,7 @@ class Lowerer:
     """Lowers one schedule, and remembers the passes that tries have in common."""
 
     def __init__(self, schedule: Schedule, far: layout.Far) -> None:
-        self.schedule, self.far = schedule, far
+        self.schedule, self.far = numbering.renumbered(schedule), far
         self._versions: versions.Versions | None = None
         self._runs: dict[object, tasks.Runs] = {}
         self._tasks: dict[object, tasks.Tasks] = {}
@@ -97,7 +97,8 @@ def _arrange(
     )
     while True:
         opened = lanes.open_lanes(stages, mates, least, parameters, room, collective.ranks)
-        ends = steps.fuse(steps.order_ends(work, stages, opened, parameters), work, stages, mates)
+        times = timetable.make_timetable(work, stages, opened.width, parameters)
+        ends = steps.fuse(steps.order_ends(work, stages, opened, mates, times), work, stages, mates)
         waits = steps.find_waits(ends, work)
         nops = np.diff(waits[0], prepend=-1) == 0
         length = np.bincount(

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from synth.arrays import Bools, Ints, positions_within, row_keys, sort_order
+from synth.arrays import Bools, Ints, positions_within, sort_order
 from synth.targets.msccl.lowering.lanes import Lanes, Mates, Stages
-from synth.targets.msccl.lowering.parameters import Parameters
 from synth.targets.msccl.lowering.tasks import Tasks
+from synth.targets.msccl.lowering.timetable import Timetable, end_times
 from synth.targets.msccl.lowering.values import BUFFER_SPAN, SCRATCH
 from synth.targets.msccl.program import NONE, READS, WRITES, Blocks, Buffer, Op, Steps
 
@@ -29,26 +29,17 @@ class Ends:
         return len(self.block)
 
 
-def order_ends(tasks: Tasks, stages: Stages, lanes: Lanes, parameters: Parameters) -> Ends:
-    """Put every block's steps in one order that all ranks share, which is why none can wait in a circle.
-
-    With a lag, a block that serves several steps starts further slices while the first are under way.
-    Without one, it takes each slice through all its steps, so that they are neighbours and can fuse.
-    """
-    slices = np.arange(parameters.slices, dtype=np.int32)[:, None]
-    receiving, sending = _deal(tasks, stages, lanes, slices)
+def order_ends(tasks: Tasks, stages: Stages, lanes: Lanes, mates: Mates, timetable: Timetable) -> Ends:
+    """Deal the slices of each task to blocks, and sort each block's steps by time."""
+    receiving, sending = _deal(tasks, stages, lanes, timetable.turn)
     remote = np.flatnonzero(~tasks.local).astype(np.int32)
     task = np.concatenate([remote, np.arange(len(tasks), dtype=np.int32)])
     block = np.concatenate([sending[:, remote], receiving], axis=1).ravel()
-    side_by_side = np.minimum(-(-lanes.width // stages.abreast), len(slices))
-    lag = parameters.lag * int(side_by_side[~stages.local].max(initial=1))
-    moment = np.cumsum(np.diff(row_keys(tasks.step, tasks.phase), prepend=-1) != 0)
-    time = row_keys(moment, stages.round)
-    time = (slices + lag * tasks.step.astype(np.int64)) * (int(time.max()) + 1) + time
-    order = sort_order(block, time[:, task].ravel())
+    sent, received = end_times(tasks, timetable.time, receiving, mates.patient[stages.of_task])
+    order = sort_order(block, np.concatenate([sent[:, remote], received], axis=1).ravel())
     row = np.empty(len(order), np.int32)
     row[order] = np.arange(len(order))
-    row = row.reshape(len(slices), -1)
+    row = row.reshape(len(receiving), -1)
     writing, reading = row[:, len(remote) :], row[:, len(remote) :].copy()
     reading[:, remote] = row[:, : len(remote)]
     adds = tasks.onto != NONE
@@ -58,27 +49,25 @@ def order_ends(tasks: Tasks, stages: Stages, lanes: Lanes, parameters: Parameter
     return Ends(block[order], task[end], piece, op[end], reading, writing)
 
 
-def _deal(tasks: Tasks, stages: Stages, lanes: Lanes, slices: Ints) -> tuple[Ints, Ints]:
+def _deal(tasks: Tasks, stages: Stages, lanes: Lanes, turn: Ints) -> tuple[Ints, Ints]:
     """The receiving and the sending block of each slice of each task."""
-    by_round = (stages.strands < stages.jobs) & (lanes.width <= stages.strands * len(slices))
-    item = np.where(by_round[stages.of_task], stages.round, stages.turn) * len(slices) + slices
     first = (np.cumsum(lanes.width) - lanes.width).astype(np.int32)[stages.of_task]
     width = lanes.width.astype(np.int32)[stages.of_task]
-    lane = np.where(width > 0, first, 0) + item % np.maximum(width, 1)
+    lane = np.where(width > 0, first, 0) + turn % np.maximum(width, 1)
     receiving, sending = lanes.receiving.astype(np.int32)[lane], lanes.sending.astype(np.int32)[lane]
     guest = np.flatnonzero(width == 0)
     if len(guest):
-        receiving[:, guest] = _hosts(tasks, guest, item[:, guest], receiving, lanes.blocks)
+        receiving[:, guest] = _hosts(tasks, guest, turn[:, guest], receiving, lanes.blocks)
     return receiving, sending
 
 
-def _hosts(tasks: Tasks, guest: Ints, item: Ints, receiving: Ints, blocks: Blocks) -> Ints:
+def _hosts(tasks: Tasks, guest: Ints, turn: Ints, receiving: Ints, blocks: Blocks) -> Ints:
     """Work without a lane goes to a block that delivers one of its operands, or else to any of its rank."""
 
     def pick(candidates: Ints, wanted: Ints) -> tuple[Ints, Bools]:
         first = np.searchsorted(candidates, wanted)
         choices = np.searchsorted(candidates, wanted, "right") - first
-        return first + item % np.maximum(choices, 1), choices > 0
+        return first + turn % np.maximum(choices, 1), choices > 0
 
     host, _ = pick(blocks.rank, tasks.receiver[guest])
     delivered = tasks.local[tasks.waiter] & ~tasks.local[tasks.awaited]

@@ -7,10 +7,13 @@ from functools import cached_property
 
 import numpy as np
 
-from synth.arrays import Bools, Ints, group_rows, positions_within, row_keys, sort_order
+from synth.arrays import Bools, Floats, Ints, group_rows, positions_within, row_keys, sort_order
 from synth.targets.msccl.lowering.layout import follows
 from synth.targets.msccl.lowering.values import SCRATCH, SUM, Values
 from synth.targets.msccl.program import NONE
+
+LOCAL_LOAD = 0.625
+"""Copying or adding a chunk within a GPU keeps a block busy for about this share of sending one."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +43,11 @@ class Tasks:
     def local(self) -> Bools:
         local: Bools = self.sender == self.receiver
         return local
+
+    @property
+    def load(self) -> Floats:
+        """In chunks sent."""
+        return self.count * np.where(self.local, LOCAL_LOAD, 1)
 
     @cached_property
     def at_sender(self) -> Bools:
