@@ -9,7 +9,8 @@ from scipy.sparse import csr_array
 
 from synth.arrays import Floats, Ints, group_rows
 from synth.costmodel.work import Work, hangs, work_of
-from synth.targets.msccl.execution import waves
+from synth.targets.msccl.execution import execute
+from synth.targets.msccl.limits import FIFO_DEPTH
 from synth.targets.msccl.program import NONE, SENDS, Program
 from synth.topology.model import Cluster
 
@@ -38,6 +39,7 @@ class Layout:
     shape: Ints
     releaser: Ints  # a step, or NONE
     sender: Ints  # a send, or NONE
+    credit: Ints  # of each send: the send that must be received to make room for it, or NONE
     send_flow: Ints
     send_shape: Ints
     crowds: Crowds
@@ -45,7 +47,8 @@ class Layout:
 
 def lay_out(cluster: Cluster, program: Program, queue_pairs: int = 1) -> Layout:
     work = work_of(cluster, program, queue_pairs)
-    wave = waves(program, work.matching)
+    depth = FIFO_DEPTH[program.protocol]
+    wave = execute(program, work.matching, depth=depth).wave
     if np.any(wave < 0):
         raise hangs("its steps wait for each other in a circle")
     sends = SENDS[program.steps.op]
@@ -63,7 +66,21 @@ def lay_out(cluster: Cluster, program: Program, queue_pairs: int = 1) -> Layout:
     flow, send_shape = work.flow[program.steps.block[sending]], work.shape[sending]
     stage = _stages(spans, block, releaser, sender, len(program.blocks))
     crowds = _crowds(cluster, work, stage, flow, send_shape)
-    return Layout(work, spans, block, shape, releaser, sender, flow, send_shape, crowds)
+    credit = send_place[_credits(program, depth)[sending]]
+    return Layout(work, spans, block, shape, releaser, sender, credit, flow, send_shape, crowds)
+
+
+def _credits(program: Program, depth: int) -> Ints:
+    """Of each step that sends: the send `depth` before it. A block's first look to the iteration before."""
+    sends = np.flatnonzero(SENDS[program.steps.op])
+    first = np.searchsorted(sends, program.first_step)
+    block = program.steps.block[sends]
+    start, count = first[block], np.diff(first)[block]
+    credit = np.full(len(program.steps), NONE, np.int32)
+    credit[sends] = np.where(
+        count >= depth, sends[start + (np.arange(len(sends)) - start - depth) % count], NONE
+    )
+    return credit
 
 
 def _slices(lengths: Ints) -> list[slice]:

@@ -13,7 +13,7 @@ from synth.costmodel.layout import Layout, lay_out
 from synth.costmodel.rates import Rates, kernel_constants, link_constants, protocol_rates
 from synth.costmodel.work import Durations, durations
 from synth.targets.msccl.limits import FIFO_DEPTH
-from synth.targets.msccl.program import Program
+from synth.targets.msccl.program import NONE, Program
 from synth.topology.model import Cluster
 
 _KNOTS = np.array([0, 1 / 64, 1 / 16, 1 / 4, 1])
@@ -31,12 +31,8 @@ class _Costs:
     sends: Floats  # [5, shape]: before the wire starts, then shares of the wire's time; see `_costs`
     wire_us: Floats  # [send]
     hop_us: Floats  # [send]
-    wait_us: float
-
-    def at_full_iteration(self) -> _Costs:
-        columns = (self.shapes, self.sends, self.wire_us, self.hop_us)
-        shapes, sends, wire_us, hop_us = (np.ascontiguousarray(column[..., -1:]) for column in columns)
-        return _Costs(shapes, sends, wire_us, hop_us, self.wait_us)
+    acknowledge_us: Floats  # [send]
+    wait_us: Floats
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +43,13 @@ class _Clocks:
     wire_free: Floats  # of each block's outgoing connection
     departed: Floats  # of each send: its first byte
     sent: Floats  # of each send: its last byte
+    received: Floats  # of each send, and of NONE
+
+    @staticmethod
+    def at_start(layout: Layout) -> _Clocks:
+        of_block = np.zeros((2, len(layout.work.flow), len(_KNOTS)), np.float32)
+        of_send = np.full((3, len(layout.credit) + 1, len(_KNOTS)), -np.inf, np.float32)
+        return _Clocks(*of_block, *of_send)
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,12 +76,13 @@ def price(cluster: Cluster, layout: Layout, launch: str = "stream") -> Curve:
     sent = csr_array((np.ones(len(cells[0])), cells), (len(work.flow_chunks), len(took.transfers)))
     flow_transfers = sent @ took.transfers
 
-    clocks = _walk(layout, costs, *np.zeros((2, len(program.blocks), len(_KNOTS)), np.float32))
+    clocks = _Clocks.at_start(layout)
+    _walk(layout, costs, clocks)
     link, queued_us = _busiest_link(cluster, layout, rates, took, flow_transfers, clocks)
     memory, (window, window_term) = _memory(layout, rates), _window(layout, rates, flow_transfers)
     first_us = clocks.block_free.max(axis=0, initial=0) + queued_us
     first_us = np.maximum.accumulate(np.maximum(first_us, first_us[0] + memory.time_us))
-    second_us, third_us = _further_iterations(layout, costs.at_full_iteration(), clocks)
+    second_us, third_us = _further_iterations(layout, costs, clocks)
 
     resources = [link, memory, window, _busiest_block(layout, took)]
     period_us = max(third_us, *(float(busy.time_us[-1]) for busy in resources))
@@ -107,7 +111,10 @@ def _costs(cluster: Cluster, layout: Layout, rates: Rates, took: Durations, chun
     messages_us = crowds.messages @ took.transfers * routes.us_per_message(cluster)[crowds.link, None]
     crowd_us = (bytes_us[:, None] * chunk_bytes + messages_us).astype(np.float32)
     wire_us = np.maximum(crowd_us.take(crowds.of_send[0], axis=0), crowd_us.take(crowds.of_send[1], axis=0))
-    hop_us = (rates.hop_us[routes.paths.kind] + routes.paths.latency_us).astype(np.float32)
+    hop_us = rates.hop_us[routes.paths.kind] + routes.paths.latency_us
+    trip_us = np.array([hop_us, routes.round_trip_us(rates.hop_us) - hop_us], np.float32)[
+        :, layout.send_flow, None
+    ]
 
     buffered = layout.work.shapes.to_network[:, None]
     depth = FIFO_DEPTH[rates.protocol]
@@ -119,39 +126,59 @@ def _costs(cluster: Cluster, layout: Layout, rates: Rates, took: Durations, chun
         depth / np.maximum(took.transfers, 1) * buffered,  # and how far the block may run ahead
     )
     shapes = np.array([took.whole_us, took.last_in_us], np.float32)
-    return _Costs(shapes, np.array(sends, np.float32), wire_us, hop_us[layout.send_flow, None], rates.wait_us)
+    return _Costs(
+        shapes,
+        np.array(sends, np.float32),
+        wire_us,
+        trip_us[0],
+        trip_us[1],
+        np.array([rates.wait_us], np.float32),
+    )
 
 
-def _walk(layout: Layout, costs: _Costs, block_free: Floats, wire_free: Floats) -> _Clocks:
-    """One iteration, wave by wave, from these clocks, which it advances."""
-    knots = block_free.shape[1]
-    released = np.zeros((len(layout.block) + 1, knots), np.float32)  # the last row stands for NONE
-    began, arrived, departed = np.full((3, len(layout.send_flow) + 1, knots), -np.inf, np.float32)
+def _walk(layout: Layout, costs: _Costs, clocks: _Clocks) -> None:
+    """Advance the clocks through one iteration, wave by wave. Each array's last row stands for NONE."""
+    knots = clocks.block_free.shape[1]
+    released = np.zeros((len(layout.block) + 1, knots), np.float32)
+    first_in, last_in = np.full((2, len(layout.credit) + 1, knots), -np.inf, np.float32)
     for steps, sends in layout.waves:
-        block, sender = layout.block[steps], layout.sender[steps]
+        block, sender, count = layout.block[steps], layout.sender[steps], sends.stop - sends.start
         whole_us, last_in_us = costs.shapes.take(layout.shape[steps], axis=1)
-        begin = np.maximum(block_free.take(block, axis=0), released.take(layout.releaser[steps], axis=0))
-        np.maximum(begin, began.take(sender, axis=0), out=begin)
-        end = np.maximum(begin + whole_us, arrived.take(sender, axis=0) + last_in_us)
-        if count := sends.stop - sends.start:
+        begin = np.maximum(
+            clocks.block_free.take(block, axis=0), released.take(layout.releaser[steps], axis=0)
+        )
+        np.maximum(begin, first_in.take(sender, axis=0), out=begin)
+        if count:
+            room = clocks.received.take(layout.credit[sends], axis=0) + costs.acknowledge_us[sends]
+            np.maximum(begin[-count:], room, out=begin[-count:])
+        end = np.maximum(begin + whole_us, last_in.take(sender, axis=0) + last_in_us)
+        if count:
             lead_us, first_out_us, first, last, ahead = costs.sends.take(layout.send_shape[sends], axis=1)
             begin, stored, wire_us = begin[-count:], end[-count:], costs.wire_us[sends]
-            start = departed[sends] = np.maximum(begin + lead_us, wire_free.take(block[-count:], axis=0))
-            sent = wire_free[block[-count:]] = np.maximum(start + wire_us, stored + last * wire_us)
-            began[sends] = np.maximum(start + first * wire_us, begin + first_out_us) + costs.hop_us[sends]
-            arrived[sends] = sent + costs.hop_us[sends]
+            start = np.maximum(begin + lead_us, clocks.wire_free.take(block[-count:], axis=0))
+            sent = clocks.wire_free[block[-count:]] = np.maximum(start + wire_us, stored + last * wire_us)
+            first_in[sends] = np.maximum(start + first * wire_us, begin + first_out_us) + costs.hop_us[sends]
+            last_in[sends] = sent + costs.hop_us[sends]
+            clocks.departed[sends], clocks.sent[sends] = start, sent
             np.maximum(stored, sent - ahead * wire_us, out=stored)
-        block_free[block] = end
+        clocks.block_free[block] = clocks.received[sender] = end
+        clocks.received[NONE] = -np.inf
         released[steps] = end + costs.wait_us
-    return _Clocks(block_free, wire_free, departed[:-1], arrived[:-1] - costs.hop_us)
 
 
 def _further_iterations(layout: Layout, costs: _Costs, first: _Clocks) -> Floats:
     """What the second and the third iteration add. Blocks that wait for each other in a cycle show here."""
-    block_free, wire_free = first.block_free[:, -1:].copy(), first.wire_free[:, -1:].copy()
-    ends = [block_free.max(initial=0)]
-    ends += [_walk(layout, costs, block_free, wire_free).block_free.max(initial=0) for _ in range(2)]
+    costs = _Costs(*(_last_knot(column) for column in vars(costs).values()))
+    clocks = _Clocks(*(_last_knot(column) for column in vars(first).values()))
+    ends = [clocks.block_free.max(initial=0)]
+    for _ in range(2):
+        _walk(layout, costs, clocks)
+        ends.append(clocks.block_free.max(initial=0))
     return np.diff(ends).astype(float)
+
+
+def _last_knot(times: Floats) -> Floats:
+    return times[..., -1:].copy()
 
 
 def _busiest_link(
