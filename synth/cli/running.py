@@ -46,7 +46,9 @@ def command(ctx: click.Context, /, cluster: str, **settings: Any) -> None:
     if not (words := ctx.meta["command"]):
         raise InputError("There is no command to run. Put it after `--`: synth run ndv5 -- python train.py")
     with output.progress("Preparing plans") as progress:
-        prepare(words, cluster, progress=progress, **settings)
+        warnings = prepare(words, cluster, progress=progress, **settings)
+    for warning in warnings:
+        output.warn(warning)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the command would inherit that
     try:
         os.execvp(words[0], words)

@@ -2,44 +2,49 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Sequence
-from pathlib import Path
+import math
+
+import msgspec
 
 from synth.errors import InputError
 from synth.files import StrPath
 from synth.topology import loading
 from synth.topology.launchers import Job
 from synth.topology.model import Cluster
+from synth.topology.schema import Description
 
 
 def job_cluster(spec: Cluster | StrPath, nodes: int | None, fabric: str | None, job: Job | None) -> Cluster:
     """Rests only on what all processes of the job have in common, so that all get the same plans."""
     cluster = loading.cluster(spec, nodes=nodes, fabric=fabric)
     described = cluster.description
-    if spec == "auto":
-        if cluster.nodes > 1 and not isinstance(described.node, str):
+    if isinstance(spec, str) and spec.lower() == "auto":
+        if isinstance(described.node, str):
+            return job_cluster(described.node, nodes, fabric, job)
+        if cluster.nodes > 1:
             raise InputError(
                 "This machine is not in the catalogue, and nodes that each describe themselves may choose "
                 "different plans and hang. Name the cluster, or a file from `synth topology import`."
             )
-        return cluster
-    particular = isinstance(spec, Cluster) or described.faults or described.hosts or described.ranks
-    if job is None or particular:
-        return cluster
-    per_node, ranks = cluster.gpus_per_node, _ranks(job)
-    if nodes is None and not (described.nodes and ranks == cluster.ranks):
-        nodes = max(job.nodes or 1, -(-(ranks or 1) // per_node))
+        whole = msgspec.structs.replace(described, hosts=(), ranks=None)  # whichever GPUs this process sees
+        return _scaled(whole, nodes, fabric, job) if job else cluster
+    if isinstance(spec, Cluster) or described.faults or described.hosts or described.ranks:
+        return cluster  # it speaks of particular nodes
+    return _scaled(spec, nodes, fabric, job) if job else cluster
+
+
+def _scaled(spec: Description | StrPath, nodes: int | None, fabric: str | None, job: Job) -> Cluster:
+    cluster, ranks = loading.cluster(spec, nodes=nodes, fabric=fabric), _ranks(job)
+    per_node, is_whole_machine = cluster.node.gpus, not cluster.node.nics
+    fits_as_stated = cluster.description.nodes and ranks == cluster.ranks
+    if nodes is None and not is_whole_machine and not fits_as_stated:
+        nodes = max(job.nodes or 1, math.ceil((ranks or 1) / per_node))
         cluster = loading.cluster(spec, nodes=nodes, fabric=fabric)
-    used = (
-        ranks // cluster.nodes
-        if ranks and job.nodes == cluster.nodes and ranks % cluster.nodes == 0
-        else per_node
-    )
-    if used < per_node:  # local rank i is taken to run on GPU i
-        gpus = [node * per_node + gpu for node in range(cluster.nodes) for gpu in range(used)]
-        return loading.cluster(cluster, ranks=gpus)
-    return cluster
+    if not ranks or not job.ranks_per_node or job.nodes != (cluster.description.nodes or 1):
+        return cluster
+    local = range(min(job.ranks_per_node, per_node))  # local rank i is taken to run on GPU i
+    used = [node * per_node + gpu for node in range(job.nodes) for gpu in local]
+    return loading.cluster(cluster, ranks=used) if len(used) < cluster.ranks else cluster
 
 
 def scale_warnings(cluster: Cluster, job: Job | None) -> list[str]:
@@ -53,13 +58,6 @@ def scale_warnings(cluster: Cluster, job: Job | None) -> list[str]:
         f"The job has {ranks} ranks, so it may have other communicators of the same size as the cluster's "
         f"{cluster.ranks}. The runtime would hand them the same plans, whichever GPUs they span."
     ]
-
-
-def nodes_in_command(command: Sequence[str]) -> int | None:
-    """The `--nnodes` of a torchrun that has yet to start."""
-    launches = any(Path(word).name in ("torchrun", "torch.distributed.run") for word in command)
-    match = re.search(r"(?:^| )--nnodes[= ]([0-9]{1,9})(?::\1)?(?: |$)", " ".join(command))
-    return int(match[1]) if launches and match else None
 
 
 def _ranks(job: Job) -> int | None:

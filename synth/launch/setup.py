@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -33,6 +34,8 @@ _UPSETTING = (
     "NCCL_MAX_NCHANNELS",
     "MSCCL_CONFIG",
 )
+
+_READ_IN_PLACE_OF_PLANS = {"nccl": "NCCL's tuner file", "torch": "synth.torch's tuned schedules"}
 
 _set_by_init: dict[str, str] = {}
 """So that a second call can tell its predecessor's variables from the user's."""
@@ -68,10 +71,11 @@ def init(
     Call it alike in every process, before the first communicator is made. Do not catch its errors in order
     to go on: a process without the plans hangs those that have them. Rank 0 prints one line and any warnings.
     """
-    job = None if _is_disabled() else job_from_environment(os.environ)
-    if _is_disabled() or (job and job.launcher == "torchrun" and job.world_size == 1 and nodes is None):
-        why = "SYNTH_DISABLE is set" if _is_disabled() else "the job has one rank"
-        return _announced(Setup(f"synth: nothing is changed, as {why}."), os.environ.get("RANK", "0") == "0")
+    if _is_disabled():
+        return _announced(Setup("synth: SYNTH_DISABLE is set, so nothing is changed."))
+    job = job_from_environment(os.environ)
+    if job and job.launcher == "torchrun" and job.world_size == 1 and nodes is None:
+        return _announced(Setup("synth: the job has one rank, so nothing is changed."))
 
     from synth.launch.provision import provide
     from synth.launch.scale import job_cluster, scale_warnings
@@ -85,35 +89,44 @@ def init(
     kinds = TUNER_KINDS if target == "nccl" else tuned_kinds(collectives)
     requests = runtimes.requests_for(target, kinds, parse_dtype(dtype), parse_effort(effort))
     provision = provide(Supply(model, workers=Workers(progress=progress)), requests)
-    wanted = runtimes.settings(provision.tables[0]) | runtimes.locations(
-        requests[0], provision.folder, provision.plans
-    )
-    kept = _export(wanted)
-    speaks = not (job and job.rank)
-    warnings = scale_warnings(model, job) + _runtime_warnings(target, provision, speaks)
-    message = _message(model, target, provision, kept)
+    wanted = runtimes.variables(provision.tables[0], provision.folder, provision.plans)
+    message = _message(model, target, provision, kept=_export(wanted))
     env = {name: os.environ[name] for name in wanted}
-    setup = Setup(
-        message, target, model.nodes, model.ranks, provision.source, provision.folder, env, tuple(warnings)
+    warnings = (*scale_warnings(model, job), *_runtime_warnings(target, provision))
+    return _announced(
+        Setup(message, target, model.nodes, model.ranks, provision.source, provision.folder, env, warnings)
     )
-    return _announced(setup, speaks)
 
 
-def prepare(command: Sequence[str], cluster: str, *, nodes: int | None, **options: Any) -> Setup:
-    """`init`, in a process that is about to become `command`."""
-    from synth.launch.scale import nodes_in_command
-
+def prepare(command: Sequence[str], cluster: str, *, nodes: int | None, **options: Any) -> list[str]:
+    """`init`, in a process that is about to become `command`. Returns warnings about the command."""
     if shutil.which(command[0]) is None:
         raise InputError(f"Cannot find the command {command[0]!r}. Check its name and the PATH.")
+    setup = init(cluster, nodes=_torchrun_nodes(command) if nodes is None else nodes, **options)
     launcher = Path(command[0]).name
-    if launcher in ("mpirun", "mpiexec") and not _is_disabled():
+    if setup.path is None or launcher not in ("mpirun", "mpiexec", "srun"):
+        return []
+    remedy = f"Put it first: {launcher} ... synth run ... -- PROGRAM."
+    if launcher != "srun" and setup.nodes != 1:  # srun passes all variables on
+        raise InputError(
+            f"{launcher} would start other nodes without the plans, which hangs the job. {remedy}"
+        )
+    return [f"Any other node that {launcher} uses needs {setup.path} and the variables. {remedy}"]
+
+
+def _torchrun_nodes(command: Sequence[str]) -> int | None:
+    """The `--nnodes` of a torchrun that has yet to start, unless it is elastic."""
+    launches = any(Path(word).name in ("torchrun", "torch.distributed.run") for word in command)
+    match = re.search(r" --nnodes[= ]([0-9]{1,9})(?::\1)?(?: |$)", " ".join(command))
+    return int(match[1]) if launches and match else None
+
+
+def _is_first_rank() -> bool:
+    try:
         job = job_from_environment(os.environ)
-        if (nodes or (job and job.nodes) or 1) > 1:
-            raise InputError(
-                f"{launcher} would start ranks on other nodes without the plans, and those hang the rest. "
-                f"Put it first: {launcher} ... synth run ... -- PROGRAM."
-            )
-    return init(cluster, nodes=nodes_in_command(command) if nodes is None else nodes, **options)
+    except InputError:  # SYNTH_DISABLE must work whatever else is set
+        return True
+    return not (job and job.rank)
 
 
 def _is_disabled() -> bool:
@@ -133,24 +146,24 @@ def _export(wanted: Mapping[str, str]) -> list[str]:
 
 def _message(cluster: Cluster, target: str, provision: Provision, kept: Sequence[str]) -> str:
     plans = f"{len(provision.plans) or 'no'} {target} plan{'s' * (len(provision.plans) != 1)}"
-    what = "NCCL's tuner file" if target == "nccl" else plans
+    what = _READ_IN_PLACE_OF_PLANS.get(target, plans)
     where = f"{cluster.name}, {cluster.nodes} node{'s' * (cluster.nodes > 1)}, {cluster.ranks} ranks"
     overruled = any(not name.startswith("NCCL_IB_") for name in kept)
     state = f"ready in {provision.folder}" if overruled or target not in runtimes.PROOFS else "in effect"
     parts = [f"synth: {what} {state} for {where} (source: {provision.source})"]
     if kept:
         parts.append(f"your {', '.join(kept)} kept{', which takes precedence' * overruled}")
-    if target != "nccl" and not provision.plans:
+    if target not in _READ_IN_PLACE_OF_PLANS and not provision.plans:
         parts.append("the stock library runs at every size")
     elif target in runtimes.PROOFS:
         parts.append(runtimes.PROOFS[target])
     return " ".join("; ".join(parts).splitlines()) + "."
 
 
-def _runtime_warnings(target: str, provision: Provision, inspect_library: bool) -> list[str]:
+def _runtime_warnings(target: str, provision: Provision) -> list[str]:
     warnings = runtimes.caveats(provision.tables)
     if target in LIMITS:
-        warnings += library_warnings(target, os.environ) if inspect_library else []
+        warnings += library_warnings(target, os.environ) if _is_first_rank() else []
         if upsetting := [name for name in _UPSETTING if name in os.environ]:
             warnings.append(
                 f"The plans were verified and priced without your {', '.join(upsetting)}. Unset it."
@@ -161,8 +174,8 @@ def _runtime_warnings(target: str, provision: Provision, inspect_library: bool) 
     return warnings
 
 
-def _announced(setup: Setup, speaks: bool) -> Setup:
-    if speaks:
+def _announced(setup: Setup) -> Setup:
+    if _is_first_rank():
         lines = [setup.message, *(f"Warning: {warning}" for warning in setup.warnings)]
         print("\n".join(lines), file=sys.stderr, flush=True)
     return setup

@@ -71,8 +71,7 @@ def tune(
         warnings = _inspect(folder, target)
         tables = contents.loadable(_tables(supply, runtimes.requests_for(target, kinds, *options), runs))
         rows = contents.add_plans(draft, model, tables, supply.workers)
-        env = runtimes.settings(tables[0])
-        env |= runtimes.locations(tables[0].request, folder, [row["file"] for row in rows if row["file"]])
+        env = runtimes.variables(tables[0], folder, [row["file"] for row in rows if row["file"]])
         check = _add_scripts(draft, tables, env)
         contents.add_tuner_file(
             draft, _tables(supply, runtimes.requests_for("nccl", TUNER_KINDS, *options), runs, target)

@@ -8,7 +8,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -61,7 +61,7 @@ class Draft:
 
 @contextmanager
 def drafting(folder: Path) -> Iterator[Draft]:
-    aside = None
+    aside, is_new = None, not os.path.lexists(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         aside = tempfile.mkdtemp(prefix=DRAFT_PREFIX, dir=folder)
@@ -73,6 +73,9 @@ def drafting(folder: Path) -> Iterator[Draft]:
     finally:
         if aside:
             shutil.rmtree(aside, ignore_errors=True)
+        with suppress(OSError):
+            if is_new:
+                folder.rmdir()  # only if nothing was published
 
 
 class UnwritableError(InputError):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import time
+import os
 from collections.abc import Iterable
 from itertools import product
 
@@ -43,9 +43,9 @@ def command(node_types: Iterable[str], scales: Iterable[int], stale: bool) -> No
     """Regenerate algorithms/tables/: all of it, or some node types and scales."""
     for nodes, node in product(scales or shipped.SCALES, node_types or shipped.NODES):
         if not (stale and shipped.shelf_for(node, nodes)):
-            start = time.monotonic()
+            start_s = sum(os.times()[:4])
             regenerate(node, nodes)
-            click.echo(f"{shipped.rows_path(node, nodes)}: {time.monotonic() - start:.1f} s")
+            click.echo(f"{shipped.rows_path(node, nodes)}: {sum(os.times()[:4]) - start_s:.0f} s of CPU")
 
 
 def _json(value: object) -> str:

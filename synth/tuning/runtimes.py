@@ -71,16 +71,20 @@ def selects(table: Table, size_bytes: int, dtype: str | None = None) -> bool:
 
 def settings(table: Table) -> dict[str, str]:
     """The variables that the table's times rest on, apart from those that name files."""
-    variables = dict(_SWITCHES.get(table.request.target, {}))
+    env = dict(_SWITCHES.get(table.request.target, {}))
     if table.nodes > 1 and table.request.target in PROOFS:
-        variables["NCCL_IB_QPS_PER_CONNECTION"] = str(table.queue_pairs)
+        env["NCCL_IB_QPS_PER_CONNECTION"] = str(table.queue_pairs)
         if table.queue_pairs > 1:
-            variables["NCCL_IB_SPLIT_DATA_ON_QPS"] = "1"
-    return variables
+            env["NCCL_IB_SPLIT_DATA_ON_QPS"] = "1"
+    return env
 
 
-def locations(request: Request, folder: Path, plans: Sequence[str]) -> dict[str, str]:
-    """The variable that leads the runtime to the bundle in `folder`, which has these plan files."""
+def variables(table: Table, folder: Path, plans: Sequence[str]) -> dict[str, str]:
+    """All that puts the bundle in `folder` in effect, given any of its tables and its plan files."""
+    return settings(table) | _location(table.request, folder, plans)
+
+
+def _location(request: Request, folder: Path, plans: Sequence[str]) -> dict[str, str]:
     if request.target == LEGACY:
         return {"MSCCL_XML_FILES": ":".join(str(folder / plan) for plan in plans)} if plans else {}
     if request.target in LIMITS:

@@ -25,6 +25,7 @@ from synth.schedule.stored import to_document
 from synth.targets.call import Call
 from synth.targets.msccl.limits import LIMITS
 from synth.targets.msccl.program import Program
+from synth.targets.mscclpp import limits as mscclpp
 from synth.topology.model import Cluster
 from synth.tuning import runtimes
 from synth.tuning.crossovers import MARGIN, STOCK_RUNS, Candidate, choose, rows_of, size_grid
@@ -84,7 +85,14 @@ class _Sweep:
     def max_scratch_bytes(self) -> int | None:
         if self.request.target == runtimes.LEGACY:
             return LEGACY_SCRATCH_BYTES
+        if self.request.target == "mscclpp":
+            return mscclpp.BUFFER_BYTES
         return MAX_SCRATCH_BYTES if np.isfinite(self.baseline_us).all() else None
+
+    @property
+    def max_plan_bytes(self) -> int:
+        """MSCCL++ reads the lower end of a plan's range as a signed 32-bit number."""
+        return mscclpp.MIN_SIZE_BYTES if self.request.target == "mscclpp" else self.request.max_bytes
 
     def call(self, size_bytes: int) -> Call:
         request = self.request
@@ -129,6 +137,7 @@ class _Sweep:
         shares = self.cluster.ranks if self.request.collective.shared_out else 1
         reliable_bytes = shares * np.gcd(self.round_sizes // shares, 1 << 40)  # without a share's odd factors
         barred: Bools = reliable_bytes % (multiple * ELEMENT_BYTES[self.request.dtype]) != 0
+        barred |= last_bytes > self.max_plan_bytes
         barred |= realization.scratch_share * last_bytes > (self.max_scratch_bytes or np.inf)
         if (limits := LIMITS.get(self.request.target)) and realization.protocol:
             barred |= last_bytes > limits.iterations * multiple * limits.payload_bytes[realization.protocol]
@@ -166,10 +175,12 @@ def sweep(
 
 def _explore(sweep: _Sweep, search: Search) -> list[_Find]:
     """Search only where the bound leaves room to beat both the stock library and what has been found."""
-    backend_for(sweep.request.target).max_peers(sweep.cluster, sweep.call(int(sweep.round_sizes[0])))
+    anchors = _anchors(sweep)
+    backend_for(sweep.request.target).max_peers(sweep.cluster, sweep.call(anchors[0]))
     finds: list[_Find] = []
+    call = None
     to_beat_us = MARGIN * sweep.baseline_us
-    for size_bytes in _anchors(sweep):
+    for size_bytes in anchors:
         if finds and search.stop.due():
             break
         span = np.flatnonzero(sweep.round_sizes == size_bytes)[0]
@@ -180,13 +191,15 @@ def _explore(sweep: _Sweep, search: Search) -> list[_Find]:
         for realization in search.realizations(call, float(under_us)):
             finds.append(sweep.find(realization, call))
             to_beat_us = np.minimum(to_beat_us, _WORTH_FINDING * finds[-1].candidate.time_us)
+    if call and not finds:
+        search.best(call)  # if the target can lower nothing at all, this says why
     return finds
 
 
 def _anchors(sweep: _Sweep) -> list[int]:
     """Far apart first: those then rule out much at the sizes between, and matter most if time runs out."""
     sizes = sorted(set(sweep.round_sizes.tolist()))
-    sizes = [size for size in sizes if size >= sweep.request.min_bytes] or sizes[-1:]
+    sizes = [size for size in sizes if sweep.request.min_bytes <= size <= sweep.max_plan_bytes] or sizes[-1:]
     apart = _OCTAVES_APART[sweep.request.effort] * (2 if sweep.cluster.ranks > _LARGE_RANKS else 1)
     return list(dict.fromkeys(sizes[:: 4 * apart] + sizes[:: 2 * apart] + sizes[::apart]))
 

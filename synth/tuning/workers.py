@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import multiprocessing
 import os
+import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -65,6 +66,7 @@ def _own_pool(tasks: int) -> Executor | None:
 
 def _follow_parent() -> None:
     """End when the parent does: an orphan would hold the cache's lock for ever."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C then leaves no traceback
 
     def wait() -> None:
         if parent := multiprocessing.parent_process():
