@@ -52,7 +52,7 @@ class Job:
         self.children, self.pipes = [], []
 
     def _start(self):
-        context = multiprocessing.get_context("forkserver")
+        context = multiprocessing.get_context("spawn" if self.backend == "nccl" else "forkserver")
         context.set_forkserver_preload([__name__, "torch._dynamo"])  # DDP imports that, slowly
         self.starts += 1
         for rank in range(self.ranks):
@@ -64,12 +64,14 @@ class Job:
 
 
 def _serve(rank, ranks, backend, folder, start, pipe):
-    os.environ.update(SYNTH_CACHE_DIR=str(folder), NCCL_SOCKET_IFNAME="lo", NCCL_HOSTID=f"host{rank}")
+    os.environ["SYNTH_CACHE_DIR"] = str(folder)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
     warnings.filterwarnings("ignore", category=FutureWarning)
     torch.set_num_threads(1)
     if backend == "nccl":
-        torch.cuda.set_device(0)  # NCCL lets ranks share a GPU if it takes them for different hosts
+        # NCCL lets ranks share a GPU if it takes them for different hosts.
+        os.environ.update(NCCL_HOSTID=f"host{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        torch.cuda.set_device(0)
     timeout = timedelta(seconds=TIMEOUT_S)
     dist.init_process_group(backend, f"file://{folder}/store{start}", timeout, world_size=ranks, rank=rank)
     while True:

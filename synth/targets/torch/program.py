@@ -8,9 +8,7 @@ the same order, so no backend can deadlock, however little it buffers.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -150,14 +148,17 @@ class _Memory:
             elif not in_place:
                 unpack.append(self._home(part))
         sums = [Sum(home, [by_rank[rank] for rank in sorted(by_rank)]) for home, by_rank in operands.values()]
-        receives, sends = list(self._messages(incoming, landed)), list(self._messages(outgoing, sent))
+        receives, sends = self._messages(incoming, landed), self._messages(outgoing, sent)
         return Stage(held if self.packed else [], receives, sends, unpack, sums)
 
-    def _messages(self, parts: list[_Part], spans: list[Span]) -> Iterator[Message]:
-        shared = 3 if self.packed else 4  # the leading fields that the parts of one message have in common
-        for _, members in groupby(range(len(parts)), key=lambda row: parts[row][:shared]):
-            rows = list(members)
-            yield Message(parts[rows[0]].peer, spans[rows[0]]._replace(stop=spans[rows[-1]].stop))
+    def _messages(self, parts: list[_Part], spans: list[Span]) -> list[Message]:
+        """One for each part or, if they are packed, for each slice of a transfer."""
+        messages: dict[tuple[int, ...], Message] = {}
+        for part, span in zip(parts, spans, strict=True):
+            key = part.reduces, part.peer, part.slice, 0 if self.packed else part.chunk
+            start = messages[key].span.start if key in messages else span.start
+            messages[key] = Message(part.peer, Span(span.buffer, start, span.stop))
+        return list(messages.values())
 
     def _holding(self, part: _Part) -> Span:
         return self.homes.get(part.slot) or Span(Buffer.INPUT, part.source, part.source + part.length)
