@@ -1,8 +1,7 @@
 """Source routes: a plane and a spine for each connection that crosses the network.
 
 A connection has one *stream* in each plane that both of its NICs reach, and splits its bytes over them by
-rate. Streams between the same leaves with the same bytes are alike, so they form one *demand*, and the
-choice is how many of a demand take each route. A greedy pass makes it, and CP-SAT lowers the busiest lane.
+rate.
 """
 
 from __future__ import annotations
@@ -11,22 +10,19 @@ import json
 from dataclasses import dataclass
 
 import numpy as np
-from ortools.sat.python import cp_model
-from scipy.sparse import csc_array
 
 from synth import files
-from synth.arrays import Floats, Ints, group_rows, positions_within
+from synth.arrays import Floats, Ints, group_rows
 from synth.errors import InfeasibleError, InputError, LimitError
 from synth.files import StrPath
 from synth.schedule import Schedule
+from synth.solve.balancing import balance
 from synth.topology.model import Cluster, LinkKind
-from synth.topology.network import Lane, Network, Route, Streams
+from synth.topology.network import Network, Route, Streams
 
 FORMAT = 1
 MAX_CONNECTIONS = 1 << 20
-MAX_ROUTES = 1 << 18
-_MAX_SOLVED_ROUTES = 20_000
-_SOLVER_SECONDS = 0.5  # of deterministic time
+MAX_ROUTES = 1 << 19
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,16 +78,16 @@ def pin(cluster: Cluster, schedule: Schedule) -> Pinning:
     pair, way = streams.pair[live], way[live]
     share = gbs[live] / total_gbs[pair]
     load = weight[pair] * share
-    routes, lanes, lane_time = _assign(ways, way, load)
+    routes, lane_times = balance(ways, way, load)
 
     busiest = np.zeros(len(cluster.links.tail))
     inside = busiest[machine.first_network_link :]
-    np.maximum.at(inside, np.array([lane.link for lane in lanes], np.int64), lane_time)
+    np.maximum.at(inside, np.array([lane.link for lane in lane_times], np.int64), list(lane_times.values()))
     for end, (cable, lane_gbs) in enumerate(zip(streams.cable[:, live], streams.gbs[:, live], strict=True)):
         first, lane = group_rows(cable, streams.lane[live])
         np.maximum.at(inside, 2 * cable[first] + end, np.bincount(lane, load / lane_gbs))
     slowed = cluster.slowed(_slowdown(cluster, busiest, cluster.paths(src, dst).shares.T @ weight))
-    return Pinning(slowed, src[pair], dst[pair], share, routes)
+    return Pinning(slowed, src[pair], dst[pair], share, tuple(routes))
 
 
 def _connections(cluster: Cluster, schedule: Schedule) -> tuple[Ints, Ints, Floats]:
@@ -124,87 +120,11 @@ def _ways(network: Network, streams: Streams) -> tuple[list[list[Route]], Ints]:
     return ways, way
 
 
-def _assign(ways: list[list[Route]], way: Ints, load: Floats) -> tuple[tuple[Route, ...], list[Lane], Floats]:
-    """The route of each stream; then the lanes, and how long each is busy."""
-    first, demand = group_rows(np.rint(load / load.max() * -1000).astype(np.int64), way)  # heaviest first
-    counts = np.bincount(demand)
-    offers = [ways[number] for number in way[first].tolist()]
-    starts = np.cumsum([0, *map(len, offers)])
-    options = [route for routes in offers for route in routes]
-    row_of: dict[Lane, int] = {}
-    rows = np.array([row_of.setdefault(lane, len(row_of)) for r in options for lane in r.lanes], np.int64)
-    columns = np.arange(len(options)).repeat([len(route.lanes) for route in options])
-    lane_gbs = np.array([lane.gbs for lane in row_of])
-    option_load = (np.bincount(demand, load) / counts).repeat(np.diff(starts))
-    times = csc_array((option_load[columns] / lane_gbs[rows], (rows, columns)), (len(row_of), len(options)))
-    taken = _greedy(times, lane_gbs, starts, counts)
-    if len(counts) < len(options) <= _MAX_SOLVED_ROUTES:
-        taken = _improved(times, starts, counts, taken)
-    option = np.empty(len(load), np.int64)
-    dealt = np.arange(len(options)).repeat(taken)
-    turn = (positions_within(taken) + 0.5) / taken[dealt]  # neighbours in a demand take different routes
-    option[np.argsort(demand, kind="stable")] = dealt[np.lexsort((turn, np.sort(demand)))]
-    return tuple(options[number] for number in option.tolist()), list(row_of), times @ taken
-
-
-def _greedy(times: csc_array, lane_gbs: Floats, starts: Ints, counts: Ints) -> Ints:
-    """How many streams take each option. Each goes where it adds least to the lanes' times to the 8th."""
-    taken, busy = np.zeros(times.shape[1], np.int64), np.zeros(times.shape[0])
-    for start, end, left in zip(starts.tolist(), starts[1:].tolist(), counts.tolist(), strict=False):
-        entries = slice(times.indptr[start], times.indptr[end])
-        lane, time = times.indices[entries], times.data[entries]
-        option = np.arange(end - start).repeat(np.diff(times.indptr[start : end + 1]))
-        while left:
-            batch = max(1, left // (2 * (end - start)))
-            before, after = np.square(np.square(np.square([busy[lane], busy[lane] + batch * time])))
-            cost = np.bincount(option, (after - before) * lane_gbs[lane], end - start)
-            best = int(np.argmin(cost))
-            busy[lane[option == best]] += batch * time[option == best]
-            taken[start + best] += batch
-            left -= batch
-    return taken
-
-
-def _improved(times: csc_array, starts: Ints, counts: Ints, taken: Ints) -> Ints:
-    """A choice that eases the busiest lane, if CP-SAT finds one. Lanes that no route avoids do not count."""
-    sizes = np.diff(starts)
-    demand = np.arange(len(counts)).repeat(sizes)
-    of_demand = csc_array((np.ones(len(demand)), (np.arange(len(demand)), demand)))
-    crossing = ((times != 0) @ of_demand).tocoo()  # [lane, demand]: how many of its routes cross the lane
-    lanes = times.tocsr()[np.unique(crossing.row[crossing.data < sizes[crossing.col]])]
-    lanes.data = np.rint(lanes.data * 1e5 / (lanes @ taken).max(initial=1e-300))
-    peak = int((lanes @ taken).max(initial=0))
-    model = cp_model.CpModel()
-    streams = [model.new_int_var(0, count, "") for count in counts.repeat(sizes).tolist()]
-    busiest = model.new_int_var(0, peak, "")
-    for start, end, count in zip(starts.tolist(), starts[1:].tolist(), counts.tolist(), strict=False):
-        model.add(cp_model.LinearExpr.sum(streams[start:end]) == count)
-    for start, end in zip(lanes.indptr.tolist(), lanes.indptr[1:].tolist(), strict=False):
-        used = [streams[option] for option in lanes.indices[start:end].tolist()]
-        model.add(
-            cp_model.LinearExpr.weighted_sum(used, lanes.data[start:end].astype(int).tolist()) <= busiest
-        )
-    for variable, value in zip([*streams, busiest], [*taken.tolist(), peak], strict=True):
-        model.add_hint(variable, value)
-    model.minimize(busiest)
-    solver = cp_model.CpSolver()
-    solver.parameters.num_workers, solver.parameters.max_deterministic_time = 1, _SOLVER_SECONDS
-    solver.parameters.relative_gap_limit = 0.01
-    if (
-        solver.solve(model) not in (cp_model.OPTIMAL, cp_model.FEASIBLE)
-        or solver.value(busiest) > 0.99 * peak
-    ):
-        return taken
-    return np.array([solver.value(variable) for variable in streams])
-
-
-def _slowdown(cluster: Cluster, busiest: Floats, spread_load: Floats) -> Floats:
-    """How much longer each link's busiest lane takes than an even spread would: the worst of its orbit."""
+def _slowdown(cluster: Cluster, lane_time: Floats, spread_load: Floats) -> Floats:
+    """Of each link: how much longer the busiest lane of its orbit takes than under an even spread."""
     links = cluster.links
-    ratio = np.divide(
-        busiest * links.nominal_gbs, spread_load, out=np.ones(len(busiest)), where=spread_load > 0
-    )
-    orbit = links.orbit
-    worst = np.ones(len(ratio))
-    np.maximum.at(worst, orbit, ratio.round(9))
-    return worst[orbit]
+    pinned, spread = np.zeros((2, len(lane_time)))
+    np.maximum.at(pinned, links.orbit, lane_time)
+    np.maximum.at(spread, links.orbit, spread_load / np.where(spread_load > 0, links.nominal_gbs, 1))
+    slowdown: Floats = np.divide(pinned, spread, out=np.ones_like(pinned), where=spread > 0)
+    return slowdown.round(9).clip(1)[links.orbit]

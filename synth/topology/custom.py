@@ -97,7 +97,8 @@ class Custom:
             )
             for link, c in ((link, link // 2) for link in links)
         )
-        return Route(0, switches[1] if len(switches) > 2 else None, switches, lanes)
+        column = int(trunks.head[links[0]]) if links else 0
+        return Route(0, switches[1] if len(switches) > 2 else None, switches, lanes, column)
 
     @cached_property
     def _router(self) -> Router:

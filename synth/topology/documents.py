@@ -93,7 +93,7 @@ def read_table(path: StrPath, table: type[_Table]) -> _Table:
 def parse_toml(text: str) -> dict[str, Any]:
     """The document without its `format`, which must be one that this version reads."""
     try:
-        document = tomllib.loads(text)
+        document = tomllib.loads(text.replace("\u00a0", " "))  # as pasted from a web page
     except (ValueError, RecursionError) as error:
         raise WordError(f"This is not valid TOML: {error}. Mend the file there.") from error
     if (number := document.pop("format", FORMAT)) != FORMAT:

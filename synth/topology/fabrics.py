@@ -6,9 +6,8 @@ spines of a group. Faults and source routes still see each plane and spine, as a
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -34,6 +33,7 @@ class Generated:
     trunks: Cables  # healthy, between vertices that count from the first leaf
     port_share: Floats  # [port, plane]: what faults in the network have left
     trunk_share: Floats  # [trunk, plane, spine]
+    _known_hops: dict[tuple[int, int], list[tuple[Lane, str, str]]] = field(default_factory=dict)
 
     @cached_property
     def port_gbs(self) -> Floats:
@@ -113,10 +113,42 @@ class Generated:
         if len(set(layout.island_of_group[layout.group_of_leaf[ends]])) > 1:
             return []
         links = self._trunk_loads(ends[:1], ends[1:], transit=False).link.tolist()
-        planes = range(layout.planes) if lane is None else [lane]
-        spines = range(layout.spines if links else 1)
-        routes = [self._route(ends, links, *choice) for choice in itertools.product(planes, spines)]
-        return [route for route in routes if all(part.gbs > 0 for part in route.lanes)]
+        island = int(layout.island_of_group[layout.group_of_leaf[ends[0]]])
+        routes = []
+        for plane in range(layout.planes) if lane is None else [lane]:
+            number = plane if layout.fabric.attachment == "split-nic" else island % layout.fabric.planes
+            first, last = (self._name(int(leaf), plane, 0) for leaf in ends)
+            hops = [self._hops(link, plane) for link in links]
+            for spine in range(layout.spines if links else 1):
+                lanes = tuple(hop[spine][0] for hop in hops)
+                switches = tuple(dict.fromkeys([first, *(n for hop in hops for n in hop[spine][1:]), last]))
+                if all(part.gbs > 0 for part in lanes):
+                    first_spine = switches[1] if links and layout.has_spines else None
+                    routes.append(Route(number, first_spine, switches, lanes, spine))
+        return routes
+
+    def _hops(self, link: int, plane: int) -> list[tuple[Lane, str, str]]:
+        """For each spine: a trunk's lane in this plane, and the switches that it leads from and to."""
+        if (link, plane) not in self._known_hops:
+            layout, trunks, trunk = self.layout, self.trunks, link // 2
+            gbs = trunks.gbs[trunk] * self.trunk_share[trunk, plane] / (layout.planes * layout.spines)
+            if trunks.tier[trunk] == Tier.WORLD:  # a long link is one lane, whatever the route
+                gbs = np.full(layout.spines, trunks.gbs[trunk] * self.trunk_share[trunk].mean())
+            hops = self._known_hops[link, plane] = []
+            for spine in range(layout.spines):
+                a, b = (self._name(int(end[trunk]), plane, spine) for end in (trunks.a, trunks.b))
+                name = f"{a}-{b.rpartition('/')[2]}"
+                lane = Lane(2 * len(self.port_share) + link, name, float(gbs[spine]))
+                hops.append((lane, b, a) if link % 2 else (lane, a, b))
+        return self._known_hops[link, plane]
+
+    def _name(self, vertex: int, plane: int, spine: int) -> str:
+        """Of one switch, as in [faults]."""
+        layout, group = self.layout, vertex - self.layout.leaves
+        name = self.switches[vertex]
+        if layout.has_spines and 0 <= group < layout.groups:
+            name = f"spine{group * layout.spines + spine}"
+        return f"plane{plane}/{name}" if layout.planes > 1 and not name.startswith("region") else name
 
     def _trunk_loads(self, src: Ints, dst: Ints, *, transit: bool = True) -> Loads:
         """From leaf to leaf: up the tree, over a direct link or a common parent, and down again."""
@@ -153,33 +185,6 @@ class Generated:
         own_exit = Loads(routers, exit_link, own / (own + others))
         loads = Loads.join([own_exit, Loads(router, local, share), Loads(router, onward, share)])
         return loads[loads.share > 0].matrix(len(routers), 2 * len(trunks))
-
-    def _route(self, ends: Ints, links: list[int], plane: int, spine: int) -> Route:
-        layout, trunks = self.layout, self.trunks
-        prefix = f"plane{plane}/" if layout.planes > 1 else ""
-
-        def name(vertex: int) -> str:
-            is_spine = layout.has_spines and 0 <= vertex - layout.leaves < layout.groups
-            return (
-                f"spine{(vertex - layout.leaves) * layout.spines + spine}"
-                if is_spine
-                else self.switches[vertex]
-            )
-
-        lanes = []
-        for link in links:
-            trunk, first_link = link // 2, 2 * len(self.port_share)
-            label = f"{name(trunks.a[trunk])}-{name(trunks.b[trunk])}"
-            if trunks.tier[trunk] != Tier.WORLD:  # a long link is one lane, whatever the route
-                share = self.trunk_share[trunk, plane, spine] / (layout.planes * layout.spines)
-                lanes.append(Lane(first_link + link, prefix + label, float(trunks.gbs[trunk] * share)))
-            else:
-                lanes.append(Lane(first_link + link, label, float(self.cables.gbs[first_link // 2 + trunk])))
-        vertices = [ends[0], *(end[link] for link in links for end in (trunks.tail, trunks.head)), ends[1]]
-        switches = tuple(dict.fromkeys(prefix + name(vertex) for vertex in vertices))
-        island = int(layout.island_of_group[layout.group_of_leaf[ends[0]]])
-        in_plane = plane if layout.fabric.attachment == "split-nic" else island % layout.fabric.planes
-        return Route(in_plane, switches[1] if links and layout.has_spines else None, switches, tuple(lanes))
 
 
 def generate(fabric: Fabric, ports: Ports, faults: Mapping[str, float]) -> Generated:

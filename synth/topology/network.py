@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from synth.arrays import Floats, Ints
 from synth.topology.cables import Cables
@@ -28,8 +28,7 @@ class Ports:
         return len(self.nic_share)
 
 
-@dataclass(frozen=True)
-class Lane:
+class Lane(NamedTuple):
     """The part of a link's bundle that lies in one plane and leads to one spine."""
 
     link: int
@@ -45,6 +44,7 @@ class Route:
     spine: str | None  # the first one on the way, as in [faults]; None where the route meets none
     switches: tuple[str, ...]
     lanes: tuple[Lane, ...]
+    column: int  # the same for all routes that go by one spine, or by its like in other pods and planes
 
 
 @dataclass(frozen=True, eq=False)

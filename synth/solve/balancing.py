@@ -1,0 +1,165 @@
+"""Spreading streams over their source routes, so that the busiest lane is as idle as it can be.
+
+Streams between the same leaves with the same bytes are alike, so they form one *demand*. The choice is how
+many of a demand take each of its routes, its *options*. Filling one spine after another by flow is exact
+for equal streams, a greedy pass suits unequal ones, and CP-SAT improves the better of the two.
+"""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+from ortools.graph.python import min_cost_flow
+from ortools.sat.python import cp_model
+from scipy.sparse import csc_array, csr_array
+
+from synth.arrays import Floats, Ints, group_rows, positions_within
+from synth.topology.network import Lane, Route
+
+_MAX_SOLVED_OPTIONS = 5000
+_SOLVER_SECONDS = 0.2  # of deterministic time
+
+
+@dataclass(frozen=True, eq=False)
+class _Demands:
+    """Heaviest first. The options of each lie together."""
+
+    streams: Ints  # of each demand
+    weight: Ints  # of each demand: a number that those with equal streams share
+    demand: Ints  # of each option
+    column: Ints  # of each option
+    times: csc_array  # [lane, option]: how long one stream occupies the lane, in the route's order
+    lane_gbs: Floats
+
+    @property
+    def options(self) -> list[slice]:
+        """Of each demand."""
+        ends = np.cumsum([0, *np.bincount(self.demand)]).tolist()
+        return [slice(start, end) for start, end in itertools.pairwise(ends)]
+
+
+def balance(ways: list[list[Route]], way: Ints, load: Floats) -> tuple[list[Route], dict[Lane, float]]:
+    """One of the routes `ways[way]` for each stream of `load` bytes, and how long each lane is then busy."""
+    weight = 1000 - np.rint(load / load.max() * 1000).astype(np.int64)
+    first, demand = group_rows(weight, way)
+    offers, streams = [ways[number] for number in way[first].tolist()], np.bincount(demand)
+    routes = [route for offer in offers for route in offer]
+    owner = np.arange(len(offers)).repeat([len(offer) for offer in offers])
+    row_of: dict[Lane, int] = {}
+    rows = np.array([row_of.setdefault(lane, len(row_of)) for r in routes for lane in r.lanes], np.int64)
+    lane_gbs, lengths = np.array([lane.gbs for lane in row_of]), [len(route.lanes) for route in routes]
+    time = (np.bincount(demand, load) / streams)[owner].repeat(lengths) / lane_gbs[rows]
+    times = csc_array((time, rows, np.cumsum([0, *lengths])), (len(row_of), len(routes)))
+    demands = _Demands(streams, weight[first], owner, np.array([r.column for r in routes]), times, lane_gbs)
+
+    taken = streams if len(routes) == len(offers) else _best(demands)
+    dealt = np.arange(len(routes)).repeat(taken)
+    turn = (positions_within(taken) + 0.5) / taken[dealt]  # neighbours in a demand take different routes
+    option = np.empty(len(load), np.int64)
+    option[np.argsort(demand, kind="stable")] = dealt[np.lexsort((turn, owner[dealt]))]
+    return [routes[number] for number in option.tolist()], dict(zip(row_of, times @ taken, strict=True))
+
+
+def _best(demands: _Demands) -> Ints:
+    """How many streams take each option. Lanes that no route avoids do not count."""
+    options = np.arange(len(demands.demand))
+    of_demand = csc_array((np.ones(len(options)), (options, demands.demand)))
+    times = demands.times.tocsr()
+    crossing = ((times != 0) @ of_demand).tocoo()  # [lane, demand]: how many of its routes cross the lane
+    times = times[np.unique(crossing.row[crossing.data < np.bincount(demands.demand)[crossing.col]])]
+    taken = min(_by_columns(demands), _greedy(demands), key=lambda t: (times @ t).max(initial=0))
+    return _improved(demands, times, taken) if len(options) <= _MAX_SOLVED_OPTIONS else taken
+
+
+def _by_columns(demands: _Demands) -> Ints:
+    """Each column takes its fair part of what is left, rounded so that no lane is a whole stream off."""
+    times, demand = demands.times, demands.demand
+    start, end = times.indptr[:-1], times.indptr[1:]
+    has_lanes = end > start
+    speed, ends = np.ones(len(demand)), np.full((2, len(demand)), -1)
+    speed[has_lanes] = 1 / np.maximum.reduceat(times.data, start[has_lanes])
+    ends[:, has_lanes] = times.indices[np.array([start, end - 1])[:, has_lanes]]
+    column = demands.column * len(demand) + _repeats(demand, demands.column)
+    taken, left = np.zeros(len(demand), np.int64), demands.streams.copy()
+    for number in np.unique(column).tolist():
+        options, later = np.flatnonzero(column == number), np.bincount(demand, speed * (column >= number))
+        ours = demand[options]
+        fair = (left[ours] * speed[options] / later[ours]).round(6)
+        sides = (group_rows(demands.weight[ours], lane[options])[1] for lane in ends)
+        taken[options] = np.floor(fair) + _rounded(fair % 1, *sides)
+        left[ours] -= taken[options]
+    return taken
+
+
+def _repeats(*columns: Ints) -> Ints:
+    """Of each row: how many equal rows come before it."""
+    group = group_rows(*columns)[1]
+    repeats = np.empty_like(group)
+    repeats[np.argsort(group, kind="stable")] = positions_within(np.bincount(group))
+    return repeats
+
+
+def _rounded(fractions: Floats, up: Ints, down: Ints) -> Ints:
+    """0 or 1 for each fraction, such that the sum of each `up` and each `down` is rounded too."""
+    source, sink, total = 0, 1, len(fractions)
+    up, down = 2 + up, 3 + up.max() + down
+    flow = min_cost_flow.SimpleMinCostFlow()
+
+    def add(*columns: Ints | Floats | int) -> None:
+        flow.add_arcs_with_capacity_and_unit_cost(
+            *np.array(np.broadcast_arrays(*columns), np.int64).reshape(4, -1)
+        )
+
+    add(up, down, np.ceil(fractions), np.rint(100 * (1 - 2 * fractions)))
+    for side, is_up in ((up, True), (down, False)):
+        lanes = np.unique(side)
+        sums, ends = np.bincount(side, fractions)[lanes].round(3), (source, lanes) if is_up else (lanes, sink)
+        add(*ends, np.floor(sums), -200 * total)  # as good as a lower bound
+        add(*ends, np.ceil(sums % 1), 0)
+    add(source, sink, total, 0)
+    flow.set_nodes_supplies(np.array([source, sink]), np.array([total, -total]))
+    flow.solve()
+    rounded: Ints = flow.flows(np.arange(total))
+    return rounded
+
+
+def _greedy(demands: _Demands) -> Ints:
+    """Each stream goes where it adds least to the eighth powers of the lanes' times."""
+    times = demands.times
+    taken, busy = np.zeros(times.shape[1], np.int64), np.zeros(times.shape[0])
+    for options, left in zip(demands.options, demands.streams.tolist(), strict=True):
+        bounds, count = times.indptr[options.start : options.stop + 1], options.stop - options.start
+        lane, time = times.indices[bounds[0] : bounds[-1]], times.data[bounds[0] : bounds[-1]]
+        option = np.arange(count).repeat(np.diff(bounds))
+        while left:
+            batch = max(1, left // count)
+            before, after = np.square(np.square(np.square([busy[lane], busy[lane] + batch * time])))
+            best = int(np.argmin(np.bincount(option, (after - before) * demands.lane_gbs[lane], count)))
+            busy[lane[option == best]] += batch * time[option == best]
+            taken[options.start + best] += batch
+            left -= batch
+    return taken
+
+
+def _improved(demands: _Demands, times: csr_array, taken: Ints) -> Ints:
+    """A choice that eases the busiest of these lanes, if CP-SAT finds one."""
+    units = (times * (1e5 / (times @ taken).max(initial=1e-300))).rint().astype(np.int64)
+    peak = int((units @ taken).max(initial=0))
+    model = cp_model.CpModel()
+    streams = [model.new_int_var(0, count, "") for count in demands.streams[demands.demand].tolist()]
+    busiest = model.new_int_var(0, peak * 99 // 100, "")
+    for options, count in zip(demands.options, demands.streams.tolist(), strict=True):
+        model.add(cp_model.LinearExpr.sum(streams[options]) == count)
+    for start, end in itertools.pairwise(units.indptr.tolist()):
+        crossing = [streams[option] for option in units.indices[start:end].tolist()]
+        model.add(cp_model.LinearExpr.weighted_sum(crossing, units.data[start:end].tolist()) <= busiest)
+    for variable, value in zip(streams, taken.tolist(), strict=True):
+        model.add_hint(variable, value)
+    model.minimize(busiest)
+    solver = cp_model.CpSolver()
+    solver.parameters.num_workers, solver.parameters.max_deterministic_time = 1, _SOLVER_SECONDS
+    solver.parameters.relative_gap_limit = 0.01
+    is_better = solver.solve(model) in (cp_model.OPTIMAL, cp_model.FEASIBLE)
+    return np.array([solver.value(variable) for variable in streams]) if is_better else taken
