@@ -21,7 +21,7 @@ from synth.costmodel.traffic import route
 from synth.errors import InputError, VerificationError
 from synth.targets.call import Protocol
 from synth.targets.mscclpp.actions import Action, Do, Line, Script, run, scripts_of
-from synth.targets.mscclpp.program import ChannelTypes, ExecutionPlan
+from synth.targets.mscclpp.program import ChannelTypes, ExecutionPlan, without_collector
 from synth.targets.mscclpp.verifier.rules import check_shape
 from synth.topology.model import Cluster
 
@@ -45,6 +45,7 @@ def analyse(cluster: Cluster, plan: ExecutionPlan, *, launch: str = "stream", qu
     return analyse_lanes(cluster, plan, [1], launch=launch, queue_pairs=queue_pairs)[0]
 
 
+@without_collector()
 def analyse_lanes(
     cluster: Cluster,
     plan: ExecutionPlan,
@@ -174,4 +175,4 @@ class _Clock:
                 if action.do is Do.FLUSH or line.type != "port":  # a port works on while its block does
                     time_us = left_us
             now[script] = time_us
-        return reduce(np.maximum, now.values(), self.zero)
+        return np.asarray(reduce(np.maximum, now.values(), self.zero))

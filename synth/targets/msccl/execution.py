@@ -26,15 +26,13 @@ class Outcome:
         return bool((self.position != NONE).any())
 
 
-def waves(program: Program, matching: Matching) -> Ints:
-    """Each step's depth, where a step follows the one before it, its releaser and its sender."""
-    return execute(program, matching).wave
-
-
 def execute(
     program: Program, matching: Matching, transfers: Ints | None = None, depth: int = _UNBOUNDED
 ) -> Outcome:
-    """One iteration, with so many `transfers` for each step, over connections that hold `depth` of them."""
+    """One iteration, with so many `transfers` for each step, over connections that hold `depth` of them.
+
+    By default a step's wave is its depth, where it follows the step before it, its releaser and its sender.
+    """
     steps, end = program.steps, program.first_step[1:]
     sends, receives = SENDS[steps.op], RECEIVES[steps.op]
     left = np.ones(len(steps), np.int32) if transfers is None else transfers.astype(np.int32)
@@ -74,7 +72,7 @@ def spread(start: Ints, length: Ints) -> Ints:
     """start, start + 1, ... for each length, end to end."""
     stop = length.cumsum()
     total = int(stop[-1]) if len(stop) else 0
-    return np.arange(total) + np.repeat(start + length - stop, length)
+    return np.asarray(np.arange(total) + (start + length - stop).repeat(length))
 
 
 class _Waiters:

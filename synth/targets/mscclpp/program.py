@@ -5,6 +5,9 @@ The keys are the executor's. It skips those that it does not know, and so does t
 
 from __future__ import annotations
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, BinaryIO, Literal
 
 import msgspec
@@ -126,6 +129,18 @@ class ExecutionPlan(msgspec.Struct, frozen=True, kw_only=True):
     def size_ratio(self) -> int:
         """The nccl-tests size over the size that the executor bounds, which for a gather is the input's."""
         return self.ranks if self.kind is Kind.GATHER else 1
+
+
+@contextmanager
+def without_collector() -> Iterator[None]:
+    """A large plan is millions of small objects without cycles. Scanning them would take half the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def plan_from_document(document: object, source: str) -> ExecutionPlan:

@@ -32,9 +32,9 @@ def xml(coll, chunks, gpus, **header):
 def _step(number, text):
     op, src, srcoff, dst, dstoff, count, block, step, signals = _STEP.fullmatch(text).groups()
     return (
-        f'      <step s="{number}" type="{op}" srcbuf="{src or "i"}" srcoff="{srcoff or -1}" dstbuf="{dst or "o"}" '
-        f'dstoff="{dstoff or -1}" cnt="{count or 1}" depid="{block or -1}" deps="{step or -1}" '
-        f'hasdep="{int(bool(signals))}"/>'
+        f'      <step s="{number}" type="{op}" srcbuf="{src or "i"}" srcoff="{srcoff or -1}" '
+        f'dstbuf="{dst or "o"}" dstoff="{dstoff or -1}" cnt="{count or 1}" depid="{block or -1}" '
+        f'deps="{step or -1}" hasdep="{int(bool(signals))}"/>'
     )
 
 
@@ -47,7 +47,7 @@ def faults(text, target=None, **options):
 
 
 def pair(coll, chunks, blocks, **header):
-    """Two ranks that mirror each other. In a step, `{me}` and `{peer}` are ranks; a peer of 1 is the other rank."""
+    """Two ranks that mirror each other. `send` and `recv` are flags, and `{me}` and `{peer}` are ranks."""
     gpus = [
         [
             (1 - me if send else -1, 1 - me if recv else -1, channel, steps.format(me=me, peer=1 - me))

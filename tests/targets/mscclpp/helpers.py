@@ -48,7 +48,8 @@ def pair(*blocks, channel="memory", collective="allgather", **header):
     """
     gpus = [
         {
-            "id": me, "input_chunks": 1, "output_chunks": 1 + (collective == "allgather"), "scratch_chunks": 4,
+            "id": me, "input_chunks": 1, "scratch_chunks": 4,
+            "output_chunks": 1 + (collective == "allgather"),
             "channels": [{"channel_type": channel, "connected_to": [1 - me]}],
             "remote_buffers": [{"rank": 1 - me, "type": t, "access_channel_types": [channel]} for t in "ios"],
             "semaphores": [{"init_value": 0}],
@@ -57,7 +58,7 @@ def pair(*blocks, channel="memory", collective="allgather", **header):
                     "id": number,
                     "channels": [{"channel_type": channel, "channel_ids": [0]}],
                     "remote_buffer_refs": [{"access_channel_type": channel, "remote_buffer_ids": [0, 1, 2]}],
-                    "ops": [_op(op, channel, len(blocks)) for op in ops.format(me=me, peer=1 - me).split(";")],
+                    "ops": [_op(op, me, channel, len(blocks)) for op in ops.split(";")],
                 }
                 for number, ops in enumerate(blocks)
             ],
@@ -68,8 +69,8 @@ def pair(*blocks, channel="memory", collective="allgather", **header):
     return {"name": "test", "collective": collective, **settings, "gpus": gpus}
 
 
-def _op(text, channel, blocks):
-    name, *words = text.split()
+def _op(text, me, channel, blocks):
+    name, *words = text.format(me=me, peer=1 - me).split()
 
     def ranges(some):
         return [
@@ -81,5 +82,6 @@ def _op(text, channel, blocks):
     return {
         "name": name, "channel_type": channel, "channel_ids": [0], "semaphore_ids": [0],
         "barrier_id": 0, "num_threadblocks": blocks,
-        "src_buff": ranges(w for w in words if w[0] != ">"), "dst_buff": ranges(w[1:] for w in words if w[0] == ">"),
+        "src_buff": ranges(w for w in words if w[0] != ">"),
+        "dst_buff": ranges(w[1:] for w in words if w[0] == ">"),
     }  # fmt: skip

@@ -28,6 +28,7 @@ from synth.targets.mscclpp.program import (
     Range,
     RemoteBuffer,
     Semaphore,
+    without_collector,
 )
 
 _Item = TypeVar("_Item")
@@ -72,6 +73,7 @@ class _Task:
         return len(self.ops) or 2
 
 
+@without_collector()
 def lane(staging: Staging, sliced: bool) -> tuple[Gpu, ...]:
     """With `sliced`, no range crosses from one rank's share of a buffer to the next."""
     work = _tasks(staging, sliced)

@@ -15,7 +15,7 @@ import numpy as np
 
 from synth.arrays import Bools, Ints, group_rows, positions_within, runs, sort_order
 from synth.schedule import Schedule
-from synth.targets.msccl.lowering.versions import trace
+from synth.targets.versions import trace
 
 BUFFER_SPAN = 1 << 32
 """An address is `buffer * BUFFER_SPAN + offset`, with buffers in the order input, output, scratch."""

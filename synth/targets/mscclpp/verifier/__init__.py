@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from synth.targets.call import Finding
 from synth.targets.mscclpp.actions import OperationError, run, scripts_of
-from synth.targets.mscclpp.program import ExecutionPlan
+from synth.targets.mscclpp.program import ExecutionPlan, without_collector
 from synth.targets.mscclpp.verifier import data, races, rules
 
 
+@without_collector()
 def verify_plan(
     plan: ExecutionPlan,
     *,

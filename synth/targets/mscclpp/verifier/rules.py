@@ -125,7 +125,7 @@ def _warnings(plan: ExecutionPlan, size_bytes: int | None) -> Iterator[str]:
     ):
         yield f"the executor refuses {size_bytes} bytes: it takes multiples of {unit} in the plan's range."
     if plan.ranks > 1 and not plan.reuse_resources:
-        yield "without reuse_resources, a call hangs if its buffers lie in new allocations on some ranks only."
+        yield "without reuse_resources, a call hangs if only some ranks pass buffers in new allocations."
     if plan.kind.rooted:
         yield "the executor knows no root: it runs this plan with the root that is built into it."
     if any(op.reduce_op != "sum" for gpu in plan.gpus for block in gpu.threadblocks for op in block.ops):
