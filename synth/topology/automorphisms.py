@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -170,8 +171,6 @@ def _centralizer(graph: Graph, grid: Ints, within: Ints) -> list[Ints]:
 
     igraph colours only vertices, so each edge gets one in its middle, and each step of a shift gets two.
     """
-    import igraph
-
     once, ranks = graph.tail < graph.head, graph.vertex_of_rank
     middle = graph.vertices + np.arange(np.count_nonzero(once))
     edges = [(graph.tail[once], middle), (middle, graph.head[once])]
@@ -182,7 +181,20 @@ def _centralizer(graph: Graph, grid: Ints, within: Ints) -> list[Ints]:
         edges += [(ranks, start), (start, end), (end, ranks[generator(grid, axis)])]
         colours.append(np.repeat([2 * axis, 2 * axis + 1], grid.size))
     colour = row_keys(np.concatenate(colours))
-    found = igraph.Graph(len(colour), np.hstack(edges).T.tolist()).automorphism_group(color=colour.tolist())
+    found = (
+        _igraph().Graph(len(colour), np.hstack(edges).T.tolist()).automorphism_group(color=colour.tolist())
+    )
     rank_of_vertex = np.zeros(graph.vertices, np.int64)
     rank_of_vertex[ranks] = np.arange(len(ranks))
     return [rank_of_vertex[np.array(image)[ranks]] for image in found]
+
+
+def _igraph() -> Any:
+    """Imported without its matplotlib backend, which would take longer to load than most plans take."""
+    hidden = sys.modules.setdefault("matplotlib", None) is None  # type: ignore[arg-type]
+    try:
+        import igraph
+    finally:
+        if hidden:
+            del sys.modules["matplotlib"]
+    return igraph

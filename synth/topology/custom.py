@@ -18,7 +18,12 @@ from synth.topology.network import Lane, Ports, Route, Streams, no_such_part
 from synth.topology.routing import Loads, Router
 from synth.topology.schema import MAX_LINKS, MAX_SWITCHES, Fabric
 
-MAX_ROUTES = 256
+MAX_ROUTES = 256  # between two leaves
+
+_GENERATED_KEYS = (
+    "nodes_per_leaf", "nodes_per_pod", "nodes_per_region", "oversubscription", "leaf_oversubscription",
+    "spines", "planes", "attachment", "long_link",
+)  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,6 +111,9 @@ class Custom:
 
 
 def customize(fabric: Fabric, ports: Ports, faults: Mapping[str, float]) -> Custom:
+    plain = Fabric()
+    if stray := [key for key in _GENERATED_KEYS if getattr(fabric, key) != getattr(plain, key)]:
+        raise WordError(f"A custom fabric lists its links, so {stray[0]} has no effect. Remove it.", stray[0])
     switches = tuple(dict.fromkeys(switch.name for switch in fabric.switches))
     if not 0 < len(switches) <= MAX_SWITCHES:
         raise WordError(

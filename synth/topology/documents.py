@@ -74,12 +74,6 @@ def parse_description(text: str, folder: Path) -> Description:
     return _convert(document, Description)
 
 
-def read_description(path: StrPath) -> Description:
-    text = files.read_text(path, MAX_FILE_BYTES)
-    with located(path, text):
-        return parse_description(text, Path(path).parent)
-
-
 def read_node(path: StrPath) -> Node:
     return read_table(path, Node)
 

@@ -79,11 +79,7 @@ def _overridden(
 
 
 def _with_fabric(description: Description, name: str) -> Description:
-    kind = (
-        re.sub(r"[_\s]", "-", str(name).strip().lower())
-        .replace("-plus", "+")
-        .replace("optimised", "optimized")
-    )
+    kind = re.sub(r"[_\s]", "-", str(name).strip().lower()).replace("-plus", "+")
     if kind == description.fabric.kind:
         return description
     if kind not in (generated := [known for known in FABRICS if known != "custom"]):

@@ -53,9 +53,9 @@ class _Structure:
     def symmetry(self) -> tuple[Shifts, Ints]:
         machine, name = self.machine, self.description.node
         is_whole = not self.description.faults and self.description.ranks is None
-        guess = (
-            grids.grid_symmetry(name) if is_whole and isinstance(name, str) and grids.is_grid(name) else None
-        )
+        guess = None
+        if is_whole and isinstance(name, str) and grids.is_grid(name):
+            guess = grids.grid_symmetry(name)
         return find_symmetry(machine, [group[machine.vertex_of_rank] for group in self.vertex_groups], guess)
 
     @cached_property
@@ -178,16 +178,6 @@ class Cluster:
         return bool(np.any(node.relays[node.cables.b] & (node.cables.kind == LinkKind.NVLINK)))
 
     @cached_property
-    def rails_joined(self) -> bool:
-        """Whether NICs of different rails can talk, faults aside."""
-        healthy = self.healthy()
-        if len(healthy.levels) == 1:
-            return True
-        domain = np.where(self.rail_of_rank >= 0, healthy.levels[1].group, -1)
-        ours, theirs = np.flatnonzero(domain == 0), np.flatnonzero(domain > 0)
-        return not len(theirs) or bool(healthy.paths(ours, theirs[:1]).reachable.all())
-
-    @cached_property
     def links(self) -> Links:
         machine, cables = self.machine, self.machine.cables
         default_us = self._by_kind("latency_us")[cables.kind]
@@ -195,9 +185,8 @@ class Cluster:
         kind, gbs = cables.kind.astype(np.int64).repeat(2), cables.gbs.repeat(2)
         width = np.where(kind == LinkKind.NETWORK, cables.count.repeat(2), 1)
         part = np.where(cables.tail < machine.first_switch, cables.tail % len(machine.node.names), -1)
-        port = (part >= 0) & (
-            (part < machine.node.gpus) | (~machine.node.relays[part] & (kind == LinkKind.NETWORK))
-        )
+        is_nic = (part >= machine.node.gpus) & ~machine.node.relays[part]
+        port = np.where(is_nic, kind == LinkKind.NETWORK, (part >= 0) & (part < machine.node.gpus))
         return Links(cables.tail, cables.head, kind, gbs, latency_us, width, port, self._structure)
 
     @cached_property
@@ -240,13 +229,6 @@ class Cluster:
         shares = self.machine.shares(np.full(self.ranks, rank), np.arange(self.ranks))
         return np.flatnonzero(np.diff(shares.indptr))
 
-    def scale_up_multiplicities(self) -> Ints:
-        """Of each link: its rate in the largest unit that all NVLink and xGMI rates are multiples of."""
-        links = self.links
-        kbs = np.rint(links.nominal_gbs * 1e6).astype(np.int64) * (links.kind <= LinkKind.XGMI)
-        multiplicity: Ints = kbs // max(1, int(np.gcd.reduce(kbs)))
-        return multiplicity
-
     def link_name(self, link: int) -> str:
         """Such as `node1/nic3 -> leaf3`."""
         return " -> ".join(
@@ -288,7 +270,14 @@ class Cluster:
         values = sorted((name, float(constant.value)) for name, constant in self.constants.items())
         faults = sorted((name, float(share)) for name, share in self.description.faults.items())
         fabric = msgspec.convert(msgspec.structs.asdict(self.fabric), Fabric)  # which makes 2 and 2.0 alike
-        facts = self.gpu, self.node.network, msgspec.structs.astuple(fabric), faults, values
+        facts = (
+            self.gpu,
+            self.node.network,
+            self.nics_per_node,
+            msgspec.structs.astuple(fabric),
+            faults,
+            values,
+        )
         digest, machine = hashlib.sha256(msgspec.json.encode(facts)), self.machine
         for column in (*machine.cables.columns, machine.vertex_of_rank, machine.rail_of_rank, self.rates_gbs):
             digest.update(np.nan_to_num(column.astype("<f8"), nan=-1).tobytes())

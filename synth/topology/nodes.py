@@ -121,8 +121,9 @@ def node_graph(node: Node, *, networked: bool) -> NodeGraph:
         raise unknown("domain switch", node.domain_switch, node.switches)
     domain_switch = None if node.domain_switch is None else vertex_of[node.domain_switch]
     cables = cables[cables.b < len(names)]
-    nics = rail_of_gpu, rail_of_nic, _nic_rates(node), node.nic_names
-    graph = NodeGraph(tuple(names), cables, *nics, domain_switch)
+    graph = NodeGraph(
+        tuple(names), cables, rail_of_gpu, rail_of_nic, _nic_rates(node), node.nic_names, domain_switch
+    )
     return replace(graph, cables=with_tiers(cables, graph.relays))
 
 

@@ -57,7 +57,7 @@ def _talking(machine: Machine) -> Ints:
             if part.max() < parts:
                 break
         else:
-            return ours.astype(np.int64)
+            return np.where(ours, 1, 0)
     return part
 
 

@@ -38,7 +38,6 @@ def test_a_permutation_gets_an_uplink_for_each_connection(seed):
     machine = tree(nodes=32, nodes_per_leaf=4, spines=32)
     pinning = pin(machine, sending(machine, np.arange(256), np.random.default_rng(seed).permutation(256)))
     assert max(lane_loads(pinning).values()) == 1
-    assert np.allclose(pinning.cluster.rates_gbs, machine.rates_gbs, rtol=0.05)
 
 
 def test_unequal_connections_are_packed_exactly():

@@ -11,7 +11,6 @@ from tests.topology.helpers import capacities, example, made, path, rates
 def test_rail_optimized_crosses_one_three_or_five_switches():
     machine = example("rail-optimized")
     assert [len(path(machine, 0, dst)) - 1 for dst in (8, 9, 16, 32)] == [1, 3, 3, 5]
-    assert machine.rails_joined
     found = capacities(machine.ideal())
     assert (found["leaf"], found["pod"]) == ([800] * 4, [800] * 2)
 
@@ -20,7 +19,6 @@ def test_rail_optimized_crosses_one_three_or_five_switches():
 def test_nothing_joins_separate_rails(name):
     machine = example(name)
     assert machine.neighbours(3).tolist() == [0, 1, 2, 4, 5, 6, 7, 11, 19, 27]
-    assert not machine.rails_joined
 
 
 def test_oversubscription_without_pods_is_that_of_the_leaves():

@@ -72,6 +72,11 @@ def test_a_file_saved_on_windows_reads_the_same(encoding, tmp_path):
         (NDV4 + "[fabric]\noversubscribtion = 2", "line 5: .* Did you mean 'oversubscription'"),
         (NDV4 + '[fabric]\nkind = "rail_onyl"', "line 5: .* Did you mean 'rail-only'"),
         (NDV4 + '[fabric]\nrouting = "sprey"', "line 5: .* Did you mean 'spray'"),
+        (NDV4 + '[fabric]\nkind = "custom"\nplanes = 2', "line 6: .*planes has no effect"),
+        (
+            NDV4 + '[fabric]\nkind = "custom"\nswitches = [{ name = "a", hosts = "n1" }]',
+            "line 6: Unknown host",
+        ),
         (NDV4 + "[fabric]\nplanes = 0", "line 5: .*planes.* >= 1"),
         (NDV4 + "[fabric]\nnodes_per_region = 1", "line 5: Nothing joins the regions"),
         (NDV4 + '[faults]\n"node1/nic3" = 0\n"node1/nic8" = 0', "line 6: .*names no part.*nic0 to nic7"),
@@ -180,5 +185,6 @@ def test_list_and_show(run):
 
 
 def test_the_catalogue_needs_no_numpy():
-    code = "import sys; from synth.topology import catalogue as c; c.digest(c.resolve('NDv4')); print('numpy' in sys.modules)"
+    code = "import sys; from synth.topology.catalogue import digest, resolve; digest(resolve('NDv4'))"
+    code += "; print('numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"

@@ -9,7 +9,8 @@ from tests.topology.helpers import capacities, example, linked, made, path
 
 
 def test_the_catalogue_is_complete():
-    wanted = "ndv2 ndv4 ndv5 ndv5-h200 mi300x ncv4 dgx1 dgx2 dgx-a100 dgx-h100 dgx-b200 gb200 mi250 p4d p5 a3-ultra"
+    wanted = "ndv2 ndv4 ndv5 ndv5-h200 mi300x ncv4 gb200 mi250 p4d p5 a3-ultra"
+    wanted += " dgx1 dgx2 dgx-a100 dgx-h100 dgx-b200"
     assert set(wanted.split()) <= set(catalogue.names())
 
 
@@ -39,14 +40,8 @@ def test_data_sheet_rates(name, gpu_gbs, node_gbs):
 
 def test_dgx1_has_double_and_single_links():
     machine = cluster("dgx1")
-    multiplicity = machine.scale_up_multiplicities()
-    from_zero = machine.links.tail == 0
-    assert dict(zip(machine.links.head[from_zero], multiplicity[from_zero], strict=True)) == {
-        1: 2,
-        2: 1,
-        3: 1,
-        4: 2,
-    }
+    links, ours = machine.links, machine.links.tail == 0
+    assert dict(zip(links.head[ours], links.nominal_gbs[ours], strict=True)) == {1: 50, 2: 25, 3: 25, 4: 50}
     assert machine.neighbours(0).tolist() == [1, 2, 3, 4]
 
 
