@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import re
+from collections import Counter
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -12,6 +13,7 @@ from synth.errors import InputError
 
 MAX_COUNT = 1 << 40
 
+_DELIMITERS = {"\t": 12, ";": 11, "|": 10, ",": 9, " ": 8}  # the weight of a line that has it
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,'\u2019_ \u00a0\u202f])\d{3}(?:\1\d{3})*(?!\1)(?:[.,]0{1,2})?")
 _DECIMAL = re.compile(r"[-+]?(?:\d{1,30}[.,]?\d{0,30}|[.,]\d{1,30})(?:[eE][-+]?\d{1,3})?")
 _NUMBER_LIKE = re.compile(r"[-+\u2212(]?[\d.,'\u2019_ \u00a0\u202f]+(?:[eE][-+]?\d+)?\)?")
@@ -60,12 +62,9 @@ def whole_count(cell: object, where: str) -> int:
 
 def read_sheet(text: str, source: str) -> Sheet:
     """The cells of CSV, TSV or aligned text, without comments, notes, and empty rows and margins."""
-    lines = ["" if re.match(r'\s*"?(#|sep=)(?![,;\t])|sep=', line) else line for line in text.split("\n")]
-    sample = [line for line in lines if line.strip()][:50]
-    delimiter = max(
-        "\t;|, ",
-        key=lambda mark: sum(_splits(line, mark) for line in sample) * (1.2 - 0.1 * "\t;|, ".index(mark)),
-    )
+    lines = ["" if re.match(r'\s*#(\s|$)|"?sep=', line) else line for line in text.split("\n")]
+    sample = [re.sub(r'"[^"]*"', "", line).strip(" ") for line in lines if line.strip()][:50]
+    delimiter = max(_DELIMITERS, key=lambda mark: _DELIMITERS[mark] * sum(mark in line for line in sample))
     if delimiter == " ":
         lines = [" ".join(line.split()) for line in lines]
     reader = csv.reader(io.StringIO("\n".join(lines)), delimiter=delimiter, skipinitialspace=True)
@@ -99,12 +98,20 @@ def counts_in(sheet: Sheet, ranks: int, square: bool) -> list[list[int]]:
     header = sheet.rows[rows.pop(0)] if _is_header(sheet.rows[0], len(rows) > ranks) else []
     if header and _is_total(header[-1]):
         columns.pop()
-    labels = [sheet.rows[row][0] for row in rows]
-    if header and not header[-1] and (square or not any(map(is_number, labels))):
+    if not rows:
+        raise InputError(f"{sheet.source} has no counts. Write one row of numbers for each rank.")
+    if header and not header[-1] and (square or not any(is_number(sheet.rows[row][0]) for row in rows)):
         header = ["", *header[:-1]]  # R and pandas can leave the corner out
-    if len(columns) > 1 and _are_labels(labels, header, len(columns), ranks, square):
-        columns.pop(0)
-        rows = _in_order(rows, labels)
+    odd = _oddly_named(header[: len(columns)])
+    for column in dict.fromkeys([0, *odd]):
+        cells = [sheet.rows[row][column] for row in rows]
+        if column:
+            labels = not any(map(is_number, cells)) or _counts_up(cells)
+        else:
+            labels = _are_labels(cells, header, 0 in odd, len(columns), ranks, square)
+        if labels and len(columns) > 1:
+            columns.remove(column)
+            rows = _in_order(rows, cells)
     if header:
         columns = _in_order(columns, [header[column] for column in columns])
     return [[sheet.count(row, column) for column in columns] for row in rows]
@@ -112,10 +119,6 @@ def counts_in(sheet: Sheet, ranks: int, square: bool) -> list[list[int]]:
 
 def is_number(cell: str) -> bool:
     return bool(_NUMBER_LIKE.fullmatch(cell))
-
-
-def _splits(line: str, delimiter: str) -> bool:
-    return delimiter in re.sub(r'"[^"]*"', "", line.strip(" "))
 
 
 def _filled_ends(row: list[str]) -> tuple[int, int]:
@@ -129,28 +132,41 @@ def _is_total(label: str) -> bool:
 
 def _is_header(row: list[str], spare_row: bool) -> bool:
     names = [cell for cell in row if cell and not _is_total(cell)]
-    return not any(map(is_number, row)) or (spare_row and (_counts_up(names) or _counts_up(names[1:])))
+    numbered = names[bool(names) and not is_number(names[0]) :]
+    return not any(map(is_number, row)) or (spare_row and _counts_up(numbered))
 
 
-def _are_labels(cells: list[str], header: list[str], columns: int, ranks: int, square: bool) -> bool:
+def _oddly_named(header: list[str]) -> list[int]:
+    """Where most columns are named alike, as e0, e1, ..., the others."""
+    patterns = [re.sub(r"\d+", "0", name) for name in header]
+    for pattern, count in Counter(patterns).most_common(1):
+        if 2 * count > len(header):
+            return [column for column, other in enumerate(patterns) if other != pattern]
+    return []
+
+
+def _are_labels(
+    cells: list[str], header: list[str], odd: bool, columns: int, ranks: int, square: bool
+) -> bool:
+    """Whether the first column names the rows."""
     if any(cells) and not any(map(is_number, cells)):
         return True
     if square:
-        return columns == ranks + 1 and (bool(header) or _counts_up(cells))
-    if len(header) > 2:
-        first, second, last = (re.sub(r"\d+", "0", header[column]) for column in (0, 1, columns - 1))
-        return first != second if second == last else _counts_up(cells)
-    return _counts_up(cells) and columns % ranks == 1
+        return columns == ranks + 1 and (odd or _counts_up(cells))
+    if header:
+        return odd or (_counts_up(cells) and not re.search(r"\d", header[0]))
+    return _counts_up(cells) and cells == sorted(cells, key=int) and columns % ranks == 1
 
 
 def _counts_up(cells: list[str]) -> bool:
-    return any(cells == [str(first + n) for n in range(len(cells))] for first in (0, 1))
+    """Whether they are 0, 1, 2, ... or 1, 2, 3, ..., in any order."""
+    return any(set(cells) == {str(first + n) for n in range(len(cells))} for first in (0, 1))
 
 
 def _in_order(places: list[int], labels: list[str]) -> list[int]:
     """A sheet sorted by name has rank10 before rank2."""
     found = [re.fullmatch(r"(\D*)(\d{1,9})", label) for label in labels]
     numbers = [int(match[2]) for match in found if match and found[0] and match[1] == found[0][1]]
-    if len(numbers) < len(labels) or not _counts_up([str(number) for number in sorted(numbers)]):
+    if len(numbers) < len(labels) or not _counts_up([str(number) for number in numbers]):
         return places
     return [place for _, place in sorted(zip(numbers, places, strict=True))]

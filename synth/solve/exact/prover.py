@@ -22,6 +22,8 @@ from synth.topology.model import Cluster
 
 MAX_VARIABLES = 2_000_000
 
+_FIRST_BUDGET = 0.25
+
 _REVERSE_OF = {Kind.REDUCESCATTER: Kind.ALLGATHER, Kind.REDUCE: Kind.BROADCAST}
 
 # Clause learning alone is quickest on chunks that spread; counted chunks need the LP, and so do proofs.
@@ -47,7 +49,10 @@ class Point:
 
 
 class Prover:
-    """Decides points for one collective on one cluster, each within `budget` of deterministic time."""
+    """Decides points for one collective on one cluster, each within `budget` of deterministic time.
+
+    Each point that stays unknown halves the budget of later ones, so that a hard frontier ends too.
+    """
 
     def __init__(
         self, cluster: Cluster, kind: Kind, root: int, budget: float, progress: Callable[[str], None]
@@ -56,6 +61,7 @@ class Prover:
             instead = "reducescatter and allgather, and add the two" if kind.reduces else "alltoall"
             raise InputError(f"The step model has no {kind}. Ask for {instead}.")
         self.kind, self.budget, self.progress = kind, budget, progress
+
         self.graph = step_graph(cluster).reversed() if kind.reduces else step_graph(cluster)
         self.collective = Collective(_REVERSE_OF.get(kind, kind), cluster.ranks, 1, root)
         self.symmetries = [Shifts.trivial(cluster.ranks)]
@@ -87,6 +93,7 @@ class Prover:
                 return Point(chunks, steps, rounds, status, "a checked schedule", schedule)
             if status is Status.INFEASIBLE and model.symmetry.order == 1:
                 return refuted
+        self.budget /= 2
         return replace(refuted, status=Status.UNKNOWN, reason="the search ran out; try --effort high")
 
     def frontier(self, chunk_counts: range, only_steps: int | None, only_rounds: int | None) -> list[Point]:
@@ -141,10 +148,10 @@ class Prover:
             )
         styles = [_CLAUSES, _CLAUSES, _EVERYTHING] if spreads else [_EVERYTHING, _CLAUSES]
         models: dict[Shifts, StepModel] = {}
-        open_symmetries, left = list(self.symmetries), self.budget
+        open_symmetries, left = list(self.symmetries), max(self.budget, 2 * _FIRST_BUDGET)
         for seed in count():
             for symmetry in list(open_symmetries):
-                budget = min(left, 0.25 * 2 ** (seed // len(styles)))
+                budget = min(left, _FIRST_BUDGET * 2 ** (seed // len(styles)))
                 if symmetry not in models:
                     models[symmetry] = StepModel(self.graph, collective, symmetry, steps, rounds)
                 style = styles[seed % len(styles)]
