@@ -22,7 +22,7 @@ def scratch_bytes(program: RankProgram) -> int:
 
 def as_bytes(tensor: Tensor) -> Tensor:
     """The tensor's elements in order as flat bytes: its own memory if it `is_plain`, else a copy."""
-    dense = tensor.data.resolve_conj().resolve_neg().contiguous()
+    dense = tensor.data if is_plain(tensor) else tensor.data.resolve_conj().resolve_neg().contiguous()
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 

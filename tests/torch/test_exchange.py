@@ -93,3 +93,19 @@ def test_wrong_counts_on_one_rank_are_an_error_on_all(job, tmp_path):
     for messages in job(_wrong_counts, write_cluster(tmp_path, "healthy")):
         for cause, message in zip(causes, messages, strict=True):
             assert cause in message
+
+
+def _run_file(rank, file, matrix):
+    data = numbers(rank, (matrix[rank].sum(),), torch.int8)
+    ours, theirs = torch.zeros(2, matrix[:, rank].sum(), dtype=torch.int8)
+    synth.torch.run(file, ours, data)
+    assert_ours_ran("alltoallv")
+    torch.distributed.all_to_all_single(theirs, data, matrix[:, rank].tolist(), matrix[rank].tolist())
+    assert torch.equal(ours, theirs)
+
+
+def test_the_plan_file_of_a_matrix_runs(job, tmp_path):
+    matrix = 7 * hot_rows(1)
+    plan = synth.plan(write_cluster(tmp_path, "faulty"), "alltoallv", matrix=matrix, target="torch")
+    plan.write(tmp_path / "plan.json")
+    job(_run_file, tmp_path / "plan.json", matrix)

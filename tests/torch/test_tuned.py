@@ -53,8 +53,8 @@ def test_the_hook_trains_the_same_weights_on_every_rank(job, tmp_path):
 
 def _in_groups(rank, cluster):
     put_in_effect(cluster, force=True)
-    for members in ([0, 1, 5], [2, 3, 6, 7], [4]):
-        group = dist.new_group(members)
+    for members in ([0, 1, 5], [7, 2, 3, 6], [4]):
+        group = dist.new_group(members, sort_ranks=False)
         data = numbers(rank, (5,))
         if rank not in members or len(members) == 1:
             synth.torch.all_reduce(data, group=group)
