@@ -43,7 +43,7 @@ FITTED: dict[str, tuple[float, dict[str, float]]] = {
 # Every NVIDIA sweep runs on enough blocks to fill its links, so none shows the rate of one block.
 _NOT_FITTED = {"amd": ("nvlink.",), "nvidia": ("xgmi.", "block.send_gbs")}
 _OWN_NIC = ("p4d", "mi355x")  # another make or age of NIC than the other machines on their network have
-_SHOWN = 4.0  # a constant is marked as fitted if, given the others, the sweeps fix it to within 1 in this
+_SHOWN = 2.5  # a constant is marked as fitted if, given the others, the sweeps fix it to within 1 in this
 
 Key = tuple[str, str, str]
 """A constant, a grouping and a group."""

@@ -55,7 +55,7 @@ def summary(ratios):
 
 
 def orderings(ratios):
-    """For two plans of one collective on one machine that differ by over 15% at a size: is the order right?"""
+    """Wherever two plans for one call on one machine differ by over 15%: is their order right?"""
     for first, second in itertools.combinations([each for each in ratios if each.has_plan], 2):
         if len({(each.kind, each.sweep.cluster.digest()) for each in (first, second)}) == 1:
             _, ours, theirs = np.intersect1d(first.sizes, second.sizes, return_indices=True)
@@ -115,9 +115,7 @@ def main():
     header = ["Sweeps", "Points", "Median error", "90th percentile", "Targets"]
     print_table(f"Each of {len(published)} sweeps, left out of the fit", header, summary(ratios))
     right = list(orderings(ratios))
-    print(
-        f"\nThe model picks the faster of two known plans in {sum(right)} of {len(right)} cases (target: 95%)."
-    )
+    print(f"\nIt picks the faster of two known plans in {sum(right)} of {len(right)} cases (target: 95%).")
     print_table("The worst sweeps", ["Sweep", "Median error", "Worst point"], worst(ratios))
     print_table("The product's own plans", ["Check", "Result", "Target"], own_plans())
 

@@ -62,7 +62,8 @@ class Run:
 
     def channels(self, shares: int = 1) -> Floats:
         wanted = KNOT_BYTES / (_CHANNEL_BYTES[self.rates.protocol] * shares)
-        return np.clip(wanted, 1, self.shape.channels(self.cluster))
+        channels: Floats = np.clip(wanted, 1, self.shape.channels(self.cluster))
+        return channels
 
     def near_us(self, volume: float) -> Floats:
         """When every GPU sends `volume` times the message to its neighbours in the domain."""
@@ -88,7 +89,7 @@ class Run:
         return float(message_us(self.cluster, self.queue_pairs)[LinkKind.NETWORK])
 
     def fill_us(self, channel_bytes: Floats, near_hops: int, far_hops: int) -> Floats:
-        """The first slice's way through a pipeline. The library shrinks slices until there are two per hop."""
+        """The first slice's way through a pipeline. Slices shrink until there are two for each hop."""
         least_bytes = _CHANNEL_BYTES[self.rates.protocol]
         wanted_bytes = np.maximum(channel_bytes / max(2 * (near_hops + far_hops), 1), least_bytes)
         slot_bytes = np.minimum(
@@ -189,7 +190,7 @@ def _pat(run: Run, kind: Kind) -> _Parts:
 
 
 def _p2p(run: Run, kind: Kind) -> _Parts:
-    """Each piece goes straight to its rank. With PXN it first moves to that rank's rail, and joins a batch."""
+    """Each piece goes straight to its rank. With PXN it first moves to that rail, and joins a batch."""
     shape, rates, most = run.shape, run.rates, run.cluster.constant("nccl.channels")
     assert shape.direct_gbs is not None
     near_gbs, far_gbs = shape.direct_gbs

@@ -15,7 +15,7 @@ from synth.topology.model import Cluster
 
 LAUNCHES = ("stream", "graph")
 
-KNOT_BYTES = np.array([0, *(share << power for power in range(39) for share in (2, 3)), 1 << 40], float)
+KNOT_BYTES: Floats = np.array([0, *(n << power for power in range(39) for n in (2, 3)), 1 << 40], float)
 """Sizes at which to sample a smooth formula: two to the octave."""
 
 

@@ -32,7 +32,7 @@ class Sweep:
         return np.log(self.predict_us(self.cluster.with_constants(constants)) / self.measured_us)
 
     def slope(self, values: dict[str, float], errors: Floats, name: str, reuse: float) -> Floats:
-        """Of `errors` against a constant's logarithm. The last one serves while no constant is `reuse` away."""
+        """Of `errors` against a constant's logarithm. An earlier one serves within `reuse` of its place."""
         then, slope = self._slopes.get(name, ({}, errors))
         if then.keys() != values.keys() or any(abs(math.log(then[n] / values[n])) > reuse for n in values):
             slope = (errors - self.errors({**values, name: values[name] * math.exp(-_STEP)})) / _STEP
@@ -84,7 +84,7 @@ def fit(
 
 
 def _softened(errors: Floats) -> tuple[Floats, Floats]:
-    """Residuals whose squares grow like the error's square near 0 and like its root far off, and their slopes."""
+    """Residuals whose squares grow like the error's near 0 and like its root far off, and their slopes."""
     growth = 1 + (errors / _NOISE) ** 2
     residuals = np.sign(errors) * 2 * _NOISE * np.sqrt(growth**0.25 - 1)
     slopes = np.divide(

@@ -31,7 +31,7 @@ class Crowds:
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """Steps sorted by wave, so that each depends only on earlier waves. In a wave, those that send are last."""
+    """Steps sorted by wave: each depends only on earlier waves. In a wave, those that send come last."""
 
     work: Work
     waves: list[tuple[slice, slice]]  # each wave's steps, and its sends
@@ -106,14 +106,14 @@ def _crowds(cluster: Cluster, work: Work, stage: Ints, flow: Ints, shape: Ints) 
     link, load, messages = _tight_links(cluster, work)
     link = link[:, flow]
     first, crowd = group_rows(np.tile(stage, 2), link.ravel())
-    chunks = np.bincount(crowd, (load[:, flow] * work.shapes.count[shape]).ravel())
+    chunks = np.bincount(crowd, (load[:, flow] * work.shapes.count[shape]).ravel()).astype(float)
     of_send = crowd.reshape(2, -1).astype(np.int32)
     counted = csr_array((messages[flow], (of_send[0], shape)), (len(first), len(work.shapes.op)))
     return Crowds(of_send, link.ravel()[first], chunks, counted)
 
 
 def _tight_links(cluster: Cluster, work: Work) -> tuple[Ints, Floats, Floats]:
-    """[2, flow]: the busiest port and the busiest other link, and the load there. Then the port's messages."""
+    """[2, flow]: the busiest port and other link, and the load there. Then the port's messages."""
     load, messages = work.routes.load, work.routes.messages
     if not load.nnz:
         return np.zeros((2, 0), np.int64), np.zeros((2, 0)), np.zeros(0)

@@ -16,6 +16,7 @@ from synth.errors import InputError
 from synth.schedule import Moves, Schedule
 from synth.topology.model import Cluster
 
+_LEAST_SLICE_BYTES = 32 << 10  # of the largest transfer
 _SLICES = np.array([1, 2, 3, 4, 6, 8, 12, *(1 << power for power in range(4, 24))], float)
 
 
@@ -63,15 +64,12 @@ def analyse_schedule(cluster: Cluster, schedule: Schedule) -> Curve:
     messages_us = csr_array((counts @ routes.messages).multiply(routes.us_per_message(cluster)))
     link_bytes_us, link_messages_us = bytes_us.sum(axis=0), messages_us.sum(axis=0)
 
-    first_us = _busiest_us(bytes_us, messages_us)
     further_us = _busiest_us(csr_array(link_bytes_us[None]), csr_array(link_messages_us[None]))
-    slice_bytes = KNOT_BYTES / _SLICES[:, None]
-    sliced_us = np.interp(slice_bytes, KNOT_BYTES, first_us)
-    sliced_us += (_SLICES[:, None] - 1) * np.interp(slice_bytes, KNOT_BYTES, further_us)
+    sliced_us = _sliced_us(_busiest_us(bytes_us, messages_us), further_us, float(transfers.share.max()))
     name = f"link {cluster.link_name(int(routes.links[link_bytes_us.argmax()]))}"
     window_us_per_byte = transfers.flow_share * routes.round_trip_us(hop_us) / routes.window_bytes
     terms = (
-        Term(name, KNOT_BYTES, latency_us + sliced_us.min(axis=0), float(link_bytes_us.max())),
+        Term(name, KNOT_BYTES, latency_us + sliced_us, float(link_bytes_us.max())),
         Term.line("bytes in flight on the long link", latency_us, float(window_us_per_byte.max())),
     )
     return Curve(0.0, terms, assumed_among(cluster, link_constants(np.unique(routes.paths.kind).tolist())))
@@ -88,13 +86,13 @@ def route_transfers(cluster: Cluster, schedule: Schedule) -> Transfers:
     home = symmetry.inverse(symmetry.offset(moves.src))
     src, dst = symmetry.apply(home, moves.src), symmetry.apply(home, moves.dst)
     first, of_move = group_rows(moves.step, src, dst, moves.reduces)
-    share = np.bincount(of_move, chunk_shares(schedule.collective, moves.chunk))
+    share = np.bincount(of_move, chunk_shares(schedule.collective, moves.chunk)).astype(float)
     first_of_pair, pair = group_rows(src[first], dst[first])
     src, dst = src[first][first_of_pair], dst[first][first_of_pair]
 
     symmetric = symmetry.order > 1 and np.array_equal(symmetry.grid, cluster.symmetry.grid)
     shifts = np.arange(1 if symmetric else symmetry.order)[:, None]
-    flow_share = np.tile(np.bincount(pair, share), len(shifts))
+    flow_share = np.tile(np.bincount(pair, share).astype(float), len(shifts))
     src, dst = symmetry.apply(shifts, src).ravel(), symmetry.apply(shifts, dst).ravel()
     routes = route(cluster, src, dst, flow_share, symmetric=symmetric)
     return Transfers(of_move, share, shifts * len(first_of_pair) + pair, flow_share, routes)
@@ -124,6 +122,14 @@ def _stages(moves: Moves, transfer: Ints, hop_us: Floats) -> tuple[Ints, float]:
     stage = np.zeros(len(hop_us), np.int64)
     np.maximum.at(stage, transfer, move_stage)
     return stage, float(arrival_us.max())
+
+
+def _sliced_us(first_us: Floats, further_us: Floats, largest_share: float) -> Floats:
+    """At each knot, with the best number of slices."""
+    slices = np.minimum(_SLICES[:, None], np.maximum(KNOT_BYTES * largest_share / _LEAST_SLICE_BYTES, 1))
+    time_us = np.interp(KNOT_BYTES / slices, KNOT_BYTES, first_us)
+    time_us += (slices - 1) * np.interp(KNOT_BYTES / slices, KNOT_BYTES, further_us)
+    return np.maximum.accumulate(time_us.min(axis=0))
 
 
 def _busiest_us(bytes_us: csr_array, messages_us: csr_array) -> Floats:

@@ -1,4 +1,4 @@
-"""Reads the output of nccl-tests and rccl-tests, as tables or as CSV, from among whatever else was printed."""
+"""Reads the output of nccl-tests and rccl-tests, as tables or CSV, from among whatever else was printed."""
 
 from __future__ import annotations
 
@@ -24,7 +24,8 @@ _TOLERANCE = {"half": 1e-2, "bfloat16": 1e-2, "float": 1e-5, "double": 1e-12}  #
 
 _MAX_LINE = 1000  # characters that are looked at
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-_TIMING = r"(\d{1,12}(?:\.\d{1,9})?(?:e\+\d\d)?)\s+(\d{1,9}\.\d+)\s+(\d{1,9}\.\d+)\s+(N/A|\d+(?:\.\d+)?(?:e[-+]\d+)?\*?)"
+_TIME, _RATE = r"\d{1,12}(?:\.\d{1,9})?(?:e\+\d\d)?", r"\d{1,9}\.\d+"
+_TIMING = rf"({_TIME})\s+({_RATE})\s+({_RATE})\s+(N/A|\d+(?:\.\d+)?(?:e[-+]\d+)?\*?)"
 _TIMINGS = re.compile(rf"\s+{_TIMING}")
 _ROW = re.compile(
     rf"(?<![\w.-])(\d{{1,15}})\s+(\d{{1,15}})\s+({'|'.join(_ELEMENT_BYTES)})\b"
@@ -255,7 +256,7 @@ def _named(test: str) -> list[Kind]:
 
 def _by_columns(run: _Run) -> list[Kind]:
     """An all-to-all differs from an allgather only in that its in-place result is not checked."""
-    kinds = [kind for kind in Kind if kind is not Kind.ALLTOALLV]
+    kinds: list[Kind] = [kind for kind in Kind if kind is not Kind.ALLTOALLV]
     if not run.shares:
         return kinds
     facts = run.sums, run.rooted, statistics.mode(run.shares) > 1

@@ -64,7 +64,10 @@ def outline(cluster: Cluster, kind: Kind, queue_pairs: int = 1, root: int = 0) -
     far = _Far(cluster, domain, rails, queue_pairs)
     far_gbs = far.ring_gbs()
     if len(sizes) > 1 and cluster.ranks <= _LISTED_RANKS:
-        far_gbs = min(far_gbs, _least_cut(_fair_rates(cluster, np.arange(cluster.ranks)), domain))
+        everyone = np.arange(cluster.ranks)
+        paths = _between(cluster, everyone, everyone)
+        rates_gbs = _fill(_link_gbs(cluster, LinkKind.NETWORK), paths.shares, _nearest(paths, cluster.ranks))
+        far_gbs = min(far_gbs, _least_cut(rates_gbs.reshape(cluster.ranks, -1)))
     return Outline(
         cluster.ranks,
         len(sizes),
@@ -76,7 +79,7 @@ def outline(cluster: Cluster, kind: Kind, queue_pairs: int = 1, root: int = 0) -
         far_gbs,
         round_trip_us=2 * float(np.where(onward.one_way, 0, onward.latency_us).max(initial=0)),
         window_bytes=float(onward.window_bytes.min(initial=np.inf)) * queue_pairs,
-        direct_gbs=_direct(far, kind, root, members, near_gbs) if kind in DIRECT_KINDS else None,
+        direct_gbs=_direct(far, kind, root, members, (near_kind, near_gbs)) if kind in DIRECT_KINDS else None,
     )
 
 
@@ -165,9 +168,10 @@ def _rings(cluster: Cluster, members: Ints, weakest: int) -> tuple[int, float, f
     senders = members if len(members) <= _LISTED_RANKS else np.array([weakest])
     paths = _between(cluster, senders, members)
     usable = _nearest(paths, len(senders))
-    rates_gbs = _fill(cluster, paths.shares, usable).reshape(len(senders), -1)
-    near_gbs = _least_cut(rates_gbs, members) if len(senders) > 1 else float(rates_gbs.sum())
-    return int(paths.kind[usable].max()), float(paths.latency_us[usable].mean()), near_gbs
+    kind = int(paths.kind[usable].max())
+    rates_gbs = _fill(_link_gbs(cluster, kind), paths.shares, usable).reshape(len(senders), -1)
+    near_gbs = _least_cut(rates_gbs) if len(senders) > 1 else float(rates_gbs.sum())
+    return kind, float(paths.latency_us[usable].mean()), near_gbs
 
 
 def _between(cluster: Cluster, senders: Ints, receivers: Ints) -> Paths:
@@ -182,16 +186,16 @@ def _nearest(paths: Paths, senders: int) -> Ints:
     return np.flatnonzero(better if joined else usable)
 
 
-def _fair_rates(cluster: Cluster, ranks: Ints) -> Floats:
-    paths = _between(cluster, ranks, ranks)
-    return _fill(cluster, paths.shares, _nearest(paths, len(ranks))).reshape(len(ranks), -1)
+def _link_gbs(cluster: Cluster, kind: int) -> Floats:
+    """Each link's rate, such that the efficiency of this kind of link makes it the cluster's."""
+    return cluster.rates_gbs / cluster.constant(f"{LinkKind(kind).name.lower()}.efficiency")
 
 
-def _fill(cluster: Cluster, shares: csr_array, usable: Ints) -> Floats:
+def _fill(link_gbs: Floats, shares: csr_array, usable: Ints) -> Floats:
     """The max-min fair rate of each pair, when all the usable ones send."""
     links = np.unique(shares.indices)
-    shares, left_gbs = shares[:, links], cluster.links.nominal_gbs[links].astype(float)
-    rates_gbs, rising = np.zeros((2, shares.shape[0]))
+    shares, left_gbs = shares[:, links], link_gbs[links]
+    rates_gbs, rising = np.zeros(shares.shape[0]), np.zeros(shares.shape[0])
     rising[usable] = 1
     while rising.any():
         demand = rising @ shares
@@ -202,10 +206,9 @@ def _fill(cluster: Cluster, shares: csr_array, usable: Ints) -> Floats:
     return rates_gbs
 
 
-def _least_cut(rates_gbs: Floats, group: Ints) -> float:
-    """The least rate across a cut that splits no group (Stoer and Wagner)."""
-    merge = group[:, None] == np.unique(group)
-    weights, least = merge.T @ np.minimum(rates_gbs, rates_gbs.T) @ merge, np.inf
+def _least_cut(rates_gbs: Floats) -> float:
+    """The least rate across any cut (Stoer and Wagner)."""
+    weights, least = np.minimum(rates_gbs, rates_gbs.T), np.inf
     while len(weights) > 1:
         np.fill_diagonal(weights, 0)
         pull, before, last = weights[0].copy(), 0, 0
@@ -220,10 +223,12 @@ def _least_cut(rates_gbs: Floats, group: Ints) -> float:
     return least
 
 
-def _direct(far: _Far, kind: Kind, root: int, members: Ints, near_gbs: float) -> tuple[float, float] | None:
+def _direct(
+    far: _Far, kind: Kind, root: int, members: Ints, rings: tuple[int, float]
+) -> tuple[float, float] | None:
     """The rates that the near and the far links allow, when every piece goes straight to its rank."""
     cluster, ranks = far.cluster, far.cluster.ranks
-    far_gbs = far.direct_gbs(kind, root)
+    far_gbs, (near_kind, near_gbs) = far.direct_gbs(kind, root), rings
     if len(members) > _LISTED_RANKS:
         in_reach = np.isin(members[1:], cluster.neighbours(int(members[0]))).all()
         return (near_gbs * ranks / (ranks - 1), far_gbs) if in_reach else None
@@ -240,8 +245,10 @@ def _direct(far: _Far, kind: Kind, root: int, members: Ints, near_gbs: float) ->
         demand[np.arange(len(listed)) != (root if len(listed) == ranks else 0)] = 0
     load = _relayed(demand.T if kind is Kind.GATHER else demand, hops).ravel() @ paths.shares
     used = np.flatnonzero(load)
-    rates_gbs = cluster.links.nominal_gbs[used] / load[used]
     network = cluster.links.kind[used] == LinkKind.NETWORK
+    rates_gbs = (
+        np.where(network, cluster.links.nominal_gbs[used], _link_gbs(cluster, near_kind)[used]) / load[used]
+    )
     return float(rates_gbs[~network].min(initial=np.inf)), float(rates_gbs[network].min(initial=far_gbs))
 
 

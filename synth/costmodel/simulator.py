@@ -60,6 +60,7 @@ class _Connection:
     hop_us: float
     acknowledge_us: float
     least_us_per_byte: float  # that the transport's window allows
+    depth: int  # the transfers that it holds
     buffered: bool  # a block stores into it at its own pace, and the NIC drains it
     slices: list[tuple[float, float]] = field(default_factory=list)  # stored, as bytes and messages
     stored: _Stamps = field(default_factory=_Stamps)
@@ -129,11 +130,12 @@ class _World:
         routes = self.work.routes
         hop_us = self.rates.hop_us[routes.paths.kind] + routes.paths.latency_us
         round_trip_us = routes.round_trip_us(self.rates.hop_us)
-        columns = hop_us, round_trip_us - hop_us, round_trip_us / routes.window_bytes
-        for *times_us, kind in zip(
-            *(column.tolist() for column in (*columns, routes.paths.kind)), strict=True
+        depth = np.where(routes.paths.one_way, MAX_TRANSFERS, FIFO_DEPTH[self.rates.protocol])
+        columns = hop_us, round_trip_us - hop_us, round_trip_us / routes.window_bytes, depth
+        for fields in zip(
+            *(column.tolist() for column in (*columns, routes.paths.kind == LinkKind.NETWORK)), strict=True
         ):
-            yield _Connection(times_us[0], times_us[1], times_us[2], kind == LinkKind.NETWORK)
+            yield _Connection(*fields)
 
     def _block(self, block: int) -> _Process:
         work, steps = self.work, self.work.program.steps
@@ -143,7 +145,8 @@ class _World:
             for step in rows:
                 if (releaser := int(work.matching.releaser[step])) != NONE:
                     yield from self._until(self.signalled[releaser], iteration)
-                starts_us, count = [], int(work.shapes.count[work.shape[step]])
+                starts_us: list[float] = []
+                count = int(work.shapes.count[work.shape[step]])
                 for done in range(0, count, self.allowed):
                     transfer_bytes = min(self.allowed, count - done) * part_bytes
                     yield from self._transfer(block, step, transfer_bytes, starts_us)
@@ -159,7 +162,7 @@ class _World:
         slices_in, slices_out = (self._slices(end, transfer_bytes) for end in (source, target))
         if target:
             target.sent_transfers += 1
-            yield from self._until(target.freed, target.sent_transfers - 1 - FIFO_DEPTH[self.rates.protocol])
+            yield from self._until(target.freed, target.sent_transfers - 1 - target.depth)
         for index in range(slices_out if target else slices_in):
             share = 1 / (slices_out if target else slices_in)
             if source:

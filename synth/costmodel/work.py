@@ -78,7 +78,7 @@ def work_of(cluster: Cluster, program: Program, queue_pairs: int) -> Work:
     senders = np.flatnonzero(np.bincount(steps.block[sends], minlength=len(blocks)))
     flow = np.full(len(blocks), NONE)
     flow[senders] = np.arange(len(senders))
-    flow_chunks = np.bincount(steps.block[sends], steps.count[sends], len(blocks))[senders]
+    flow_chunks = np.bincount(steps.block[sends], steps.count[sends], len(blocks))[senders].astype(float)
     routes = route(cluster, blocks.rank[senders], blocks.send[senders], flow_chunks, queue_pairs=queue_pairs)
 
     over_network = np.zeros(len(blocks) + 1, bool)  # the last stands for NONE
@@ -131,7 +131,7 @@ def durations(work: Work, rates: Rates, chunk_bytes: Floats) -> Durations:
 def _merged(program: Program) -> Bools:
     """The runtime sums a run of `re` into one destination in a single pass."""
     steps = program.steps
-    merged = (steps.op == Op.RE) & (steps.wait_block < 0)
+    merged: Bools = (steps.op == Op.RE) & (steps.wait_block < 0)
     later = np.flatnonzero(merged)
     merged[later] = (later > 0) & (steps.op[later - 1] == Op.RE) & ~steps.signals[later - 1]
     for column in (steps.block, steps.dst_buffer, steps.dst_offset, steps.src_buffer):

@@ -130,7 +130,7 @@ def _stock(cluster: Cluster, name: str, launch: str, queue_pairs: int) -> Curve:
         raise InputError(f"The stock library has no {name} on {cluster.name}. Let it choose: nccl:{kind}.")
     if curve is None:
         raise InfeasibleError(
-            f"The stock library cannot run {kind} on {cluster.name}: some GPUs are out of each other's reach. "
+            f"The stock library cannot run {kind} on {cluster.name}: some GPUs are too far apart. "
             "Use `synth plan`, which relays."
         )
     return curve

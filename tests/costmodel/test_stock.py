@@ -1,0 +1,101 @@
+import numpy as np
+import pytest
+
+import synth
+from synth.costmodel.rates import ll128_is_safe
+from synth.costmodel.stock import stock_choice, stock_curve
+from synth.files import data_folder
+from synth.kinds import Kind
+from synth.solve.bound import bound
+from synth.targets.call import Protocol
+from synth.topology import catalogue
+from tests.costmodel.helpers import GIB, SIZES, on_fabric, random_links, with_values
+
+EVEN_KINDS = [kind for kind in Kind if kind is not Kind.ALLTOALLV]
+EXAMPLES = sorted((data_folder("topologies") / "examples").glob("*.toml"))
+
+
+def assert_above_the_bound(cluster, kinds=EVEN_KINDS):
+    for kind in kinds:
+        if curve := stock_curve(with_values(cluster, nccl__nvls=0), kind):
+            times_us = curve.time_us(SIZES)
+            assert np.all(np.isfinite(times_us))
+            assert np.all(times_us >= bound(cluster, kind) * SIZES * (1 - 1e-6)), kind
+
+
+@pytest.mark.parametrize("name", catalogue.names())
+def test_every_machine_runs_every_collective_and_none_beats_the_bound(name):
+    cluster = synth.cluster(name, nodes=2)
+    assert all(stock_curve(cluster, kind) for kind in EVEN_KINDS)
+    assert_above_the_bound(cluster, [Kind.ALLGATHER, Kind.ALLREDUCE, Kind.ALLTOALL])
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+def test_no_fabric_lets_it_beat_the_bound(path):
+    assert_above_the_bound(synth.cluster(path), [Kind.ALLGATHER, Kind.ALLREDUCE, Kind.ALLTOALL])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_no_list_of_links_lets_it_beat_the_bound(seed):
+    assert_above_the_bound(random_links(seed))
+
+
+@pytest.mark.parametrize("kind", [Kind.ALLGATHER, Kind.ALLREDUCE, Kind.ALLTOALL])
+@pytest.mark.parametrize("fabric", ["rail-optimized", "rail-only"])
+def test_it_is_no_straw_man(kind, fabric):
+    cluster = synth.cluster("ndv4", nodes=8, fabric=fabric)
+    assert stock_curve(cluster, kind).time_us(8 * GIB) < 1.25 * bound(cluster, kind) * 8 * GIB
+
+
+@pytest.mark.parametrize(
+    ("name", "nodes", "kind", "size", "choice"),
+    [
+        ("ndv4", 1, "allreduce", 1024, ("ring", "LL")),
+        ("ndv4", 1, "allreduce", GIB, ("ring", "Simple")),
+        ("ndv4", 16, "allreduce", 1024, ("tree", "LL")),
+        ("ndv5", 1, "allreduce", GIB, ("nvls", "Simple")),
+        ("ndv5", 2, "allreduce", GIB, ("nvls_tree", "Simple")),
+        ("ndv5", 2, "alltoall", GIB, ("p2p", "Simple")),
+    ],
+)
+def test_it_chooses_as_nccl_does(name, nodes, kind, size, choice):
+    cluster = synth.cluster(name, nodes=nodes)
+    forced = stock_curve(cluster, Kind(kind), algorithm=choice[0], protocol=Protocol(choice[1]))
+    assert stock_choice(cluster, Kind(kind), size) == choice
+    assert stock_curve(cluster, Kind(kind)).time_us(size) == forced.time_us(size)
+
+
+def test_pat_serves_one_rank_per_node():
+    cluster = synth.cluster("ndv5", nodes=64, ranks=range(0, 512, 8))
+    assert stock_choice(cluster, Kind.ALLGATHER, 1 << 20)[0] == "pat"
+    assert stock_curve(synth.cluster("ndv5", nodes=2), Kind.ALLGATHER, algorithm="pat") is None
+
+
+def test_only_a_sum_in_the_switch_beats_the_bound():
+    cluster = synth.cluster("ndv5")
+    assert stock_curve(cluster, Kind.ALLREDUCE).time_us(GIB) < bound(cluster, Kind.ALLREDUCE) * GIB
+
+
+def test_equal_channels_wait_for_a_slow_nic_and_skip_a_dead_one():
+    healthy_us, slow_us, dead_us = (
+        stock_curve(on_fabric("ndv4", 4, {"node1/nic3": share}), Kind.ALLGATHER).time_us(8 * GIB)
+        for share in (1, 0.5, 0)
+    )
+    assert slow_us / healthy_us == pytest.approx(2, rel=0.05)
+    assert dead_us / healthy_us == pytest.approx(8 / 7, rel=0.05)
+
+
+def test_it_suffers_from_hashed_routing_too():
+    hashed, sprayed = (on_fabric("ndv4", 16, nodes_per_leaf=4, routing=how) for how in ("ecmp", "spray"))
+    times_us = [stock_curve(hashed, Kind.ALLTOALL, queue_pairs=count).time_us(GIB) for count in (1, 4)]
+    assert times_us[0] > times_us[1] > stock_curve(sprayed, Kind.ALLTOALL).time_us(GIB)
+
+
+def test_direct_sends_cross_at_most_one_gpu():
+    assert stock_curve(synth.cluster("dgx1"), Kind.ALLTOALL)
+    assert stock_curve(synth.cluster("ring:8"), Kind.ALLTOALL) is None
+    assert stock_curve(synth.cluster("ring:8"), Kind.ALLGATHER)
+
+
+def test_ll128_needs_nvlink_and_a_gpu_known_for_it():
+    assert [ll128_is_safe(synth.cluster(name)) for name in ("ndv4", "ncv4", "mi300x")] == [True, False, False]
