@@ -249,11 +249,12 @@ def compare(rank: int, cluster: str, collective: str, size_bytes: int, repeats: 
 
 
 def row(everywhere: Everywhere, cluster: Path, collective: str, size_bytes: int, repeats: int) -> tuple:
-    size_bytes //= 2 if collective == "alltoallv" else 1  # gloo is slow at it
+    size_bytes //= 2 if collective == "alltoallv" else 1  # keeps the run short
     run, ours_us, gloo_us = everywhere(compare, str(cluster), collective, size_bytes, repeats)[0]
     predicted_us = run.time_us
-    if collective == "alltoallv":
-        predicted_us = synth.plan(cluster, collective, matrix=hot_matrix(size_bytes), target="torch").time_us
+    if collective == "alltoallv":  # at this effort the plan is the fast path's, which is what ran
+        options = {"matrix": hot_matrix(size_bytes), "target": "torch", "effort": "low"}
+        predicted_us = synth.plan(cluster, collective, **options).time_us
     return (
         f"{collective}, one hot receiver" if collective == "alltoallv" else collective,
         format_size(size_bytes),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
@@ -53,10 +53,10 @@ class Session:
     """It holds no reference to its group, and goes with it."""
 
     lanes: dict[torch.device, Lane] = field(default_factory=dict)
-    agreed: dict[Hashable, Prepared | None] = field(default_factory=dict)
+    agreed: dict[object, Prepared | None] = field(default_factory=dict)
     last_run: Run | None = None
 
-    def once(self, key: Hashable, agree: Callable[[], Prepared | None]) -> Prepared | None:
+    def once(self, key: object, agree: Callable[[], Prepared | None]) -> Prepared | None:
         """What `agree` gave for this key. Ranks make the same calls, so they remember and forget alike."""
         debugging = dist.get_debug_level() == dist.DebugLevel.DETAIL  # type: ignore[attr-defined]
         if debugging or key not in self.agreed:
