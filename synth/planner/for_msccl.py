@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
@@ -19,15 +20,14 @@ from synth.planner.msccl_guesses import Guess, guesses, most_promising
 from synth.planner.msccl_outline import Outline, link_kinds, outline
 from synth.schedule import Schedule
 from synth.targets.call import Call, Protocol
-from synth.targets.msccl.limits import LIMITS
+from synth.targets.msccl.limits import FIFO_DEPTH, LIMITS
 from synth.targets.msccl.lowering import Lowerer, Parameters, Room, Sharing
-from synth.targets.msccl.lowering.parameters import ANOTHER_PLAN
 from synth.targets.msccl.program import Buffer
 from synth.targets.msccl.verifier import verify_program
 from synth.targets.msccl.writer import write_program
 from synth.topology.model import Cluster, LinkKind
 
-_MISFITS = 4  # guesses that may turn out not to fit, before the frugal lowerings are tried
+_MISFITS = 8  # guesses that may turn out not to fit, before the frugal lowerings are tried
 
 
 def max_peers(cluster: Cluster, call: Call) -> int | None:
@@ -44,18 +44,18 @@ def realizations(cluster: Cluster, schedule: Schedule, call: Call, tries: int) -
     subject, room = _subject(cluster, schedule), Room(call, cluster.gpu.multiprocessors)
     protocols = subject.protocols(room)
     subject.check(room)
-    waiting = (
-        guesses(cluster, schedule.collective, subject.outline, room, protocols) if subject.busiest[0] else []
-    )
+    waiting = []
+    if len(schedule.moves):
+        waiting = guesses(cluster, schedule.collective, subject.outline, room, protocols)
     priced: dict[Guess, float] = {}
     misfits = 0
     while len(priced) < tries and misfits < _MISFITS and (guess := most_promising(waiting, priced)):
         waiting.remove(guess)
         try:
             realization = subject.realize(guess.parameters, room)
-        except LimitError:
+        except LimitError as refusal:
             misfits += 1
-            waiting = [other for other in waiting if not other.demands_as_much(guess)]
+            waiting = [other for other in waiting if not other.would_share(refusal, guess, misfits)]
             continue
         priced[guess] = float(realization.curve.time_us(call.size_bytes))
         yield realization
@@ -76,23 +76,23 @@ def realize(cluster: Cluster, schedule: Schedule, call: Call, lowering: Lowering
 
 
 def _frugal(subject: _Subject, room: Room, protocols: list[Protocol]) -> Realization:
-    """The lowerings with the fewest blocks, steps and scratch. If none fits, the first one's reason stands."""
+    """The lowerings with the fewest steps, blocks or scratch. If none fits, the plainest one's reason stands."""
+    plain = Parameters(protocols[-1], blocks=room.blocks, sharing=Sharing.ALL, helpers=False)
+    if subject.schedule.collective.ranks == 1:
+        plain = replace(plain, slices=math.gcd(room.call.elements // subject.schedule.collective.split, 16))
     refusals = []
-    quickest = protocols[-1]
-    for protocol, sharing, count in (
-        (quickest, Sharing.NONE, room.limits.count),
-        (quickest, Sharing.ALL, room.limits.count),
-        (quickest, Sharing.ALL, 1),
-        (protocols[0], Sharing.ALL, 4),
+    for parameters in (
+        plain,
+        replace(plain, sharing=Sharing.NONE),
+        replace(plain, count=1),
+        replace(plain, count=1, sharing=Sharing.RELAYS, lag=0),
+        replace(plain, count=FIFO_DEPTH[protocols[0]], protocol=protocols[0]),
     ):
-        blocks = room.blocks if subject.schedule.collective.ranks == 1 else 0
         try:
-            return subject.realize(
-                Parameters(protocol, blocks=blocks, count=count, sharing=sharing, helpers=False), room
-            )
+            return subject.realize(parameters, room)
         except LimitError as refusal:
             refusals.append(refusal)
-    raise refusals[1]
+    raise refusals[0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,7 +145,7 @@ class _Subject:
         max_peers(self.cluster, room.call)
         room.require_chunks(collective.buffer_chunks)
         peers, transfers = self.busiest
-        room.require("thread blocks per GPU", peers, room.blocks, ANOTHER_PLAN)
+        room.require("thread blocks per GPU", peers, room.blocks)
         room.require_elements(peers + transfers, collective.ranks)
 
     def realize(self, parameters: Parameters, room: Room) -> Realization:

@@ -5,12 +5,13 @@ Arrays are [step, kind of link, candidate], as in an `Outline`, or broadcast to 
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
 
-from synth.arrays import Bools, Floats, Ints
+from synth.arrays import Bools, Floats
 from synth.collective import Collective
 from synth.planner.msccl_outline import Outline
 from synth.targets.call import Protocol
@@ -22,8 +23,9 @@ from synth.units import ELEMENT_BYTES
 
 _MOST_SLICES = 256
 _LEAST_SLICE_BYTES = 256
-_MOST_PACED_RANKS = 64  # pacing takes a pass over the waiting jobs for each tick
 _VECTOR_BYTES = 16  # the kernels' widest access; chunks that it does not divide take a slower path
+_WHOLE_BYTES = 256 << 10  # a network transfer of up to about a NIC's bytes in flight is never cut up
+_MOST_PACED_RANKS = 64  # pacing takes a pass over the waiting jobs for each tick
 _SHARINGS = list(Sharing)
 _RELAYS, _ALL = _SHARINGS.index(Sharing.RELAYS), _SHARINGS.index(Sharing.ALL)
 
@@ -43,82 +45,23 @@ class Grid:
     helpers: Floats
     paced: Floats
 
-    def __getitem__(self, rows: Ints | Bools) -> Grid:
+    def __getitem__(self, rows: Bools) -> Grid:
         return Grid(*(getattr(self, field.name)[rows] for field in fields(self)))
 
     def parameters(self, row: int, protocol: Protocol) -> Parameters:
-        numbers = [int(getattr(self, field.name)[row]) for field in fields(self)]
+        numbers = [int(column[row]) for column in vars(self).values()]
         values: list[Any] = [*numbers[:5], _SHARINGS[numbers[5]], *map(bool, numbers[6:])]
         return Parameters(protocol, *values)
 
 
-def grid_for(collective: Collective, rows: Outline, room: Room) -> Grid:
-    """All combinations, without the choices that cannot matter to this schedule or have too many steps."""
-    limits, visits = room.limits, int(np.ceil(rows.visits.max()))
-    scattered = ((rows.kind == LinkKind.NETWORK) & (rows.sliced_runs > 1)).any()
-    longest = (rows.chunks if scattered else rows.chunks / rows.runs).max()
-    woven = (rows.laps > 1) & (rows.visits > 2) & (rows.peers > 1)
-    axes = (
-        _slice_counts(room.call.size_bytes // collective.buffer_chunks, ELEMENT_BYTES[room.call.dtype]),
-        [max(1, room.blocks * eighths // 8) for eighths in (8, 5, 3)],
-        sorted({1, min(visits, 2), min(visits, 8), -(-visits // (limits.steps - 4))}),
-        [1, 3, 0],
-        [limits.count, *(count for count in (8, 4, 2, 1) if count < longest)],
-        range(len(_SHARINGS)),
-        range(1 + bool(limits.fuses and (rows.operands > 1).any())),
-        range(1 + bool(scattered)),
-        [1, 0],
-        range(1 + bool(woven.any() and collective.ranks <= _MOST_PACED_RANKS)),
-    )
-    grid = Grid(
-        *(axis.ravel() for axis in np.meshgrid(*(np.array(a, np.float32) for a in axes), indexing="ij"))
-    )
-    relays, paced = grid.sharing == _RELAYS, grid.paced > 0
-    kept = np.where(relays, (grid.lag == 0) & _rings(rows).any() & ~paced, (grid.lag > 0) | paced)
-    kept &= (grid.lag < 2) | (grid.stages < visits) & (grid.slices > 2) & ~paced
-    kept &= ~paced | (grid.stages == 1)
-    lands = (grid.buffered + grid.packed > 0) | (collective.kind.reduces and not limits.fuses)
-    kept &= (grid.helpers > 0) | lands | (grid.sharing == _ALL)
-    kept &= grid.slices * collective.buffer_chunks <= limits.offset + 1
-    whole = np.where(grid.packed > 0, np.float32(1), rows.runs)
-    messages = (rows.repeats * rows.peers * np.maximum(whole, rows.chunks / grid.count)).sum(axis=(0, 1))
-    return grid[kept & (grid.slices * messages * (2 - relays) < limits.elements)]
-
-
-def _rings(rows: Outline) -> Bools:
-    """Where connections look like those of a ring."""
-    rings: Bools = (rows.laps > 1) & (rows.visits > 1.5) & (rows.peers < 3) & (rows.peers > 0)
-    return rings
-
-
-def _slice_counts(chunk_bytes: int, element_bytes: int) -> list[int]:
-    """One divisor in each octave: a power of two if possible, since the plan then serves the most sizes."""
-    most = max(1, min(_MOST_SLICES, chunk_bytes // _LEAST_SLICE_BYTES))
-    counts = [count for count in range(1, most + 1) if chunk_bytes % (count * element_bytes) == 0]
-    aligned = [count for count in counts if chunk_bytes % (count * _VECTOR_BYTES) == 0]
-    if aligned and aligned[-1] >= min(16, chunk_bytes >> 12):
-        counts = aligned
-    return sorted({count.bit_length(): count for count in reversed(counts)}.values())
-
-
 @dataclass(frozen=True, eq=False)
-class Messages:
-    """How a candidate cuts each transfer."""
+class Cuts:
+    """How a candidate cuts each transfer into messages."""
 
     count: Floats
     items: Floats  # messages, over all slices
     lands: Bools  # their operands are summed from scratch
     copies: Floats  # local steps for each, with their `nop`
-
-    @staticmethod
-    def of(rows: Outline, grid: Grid, room: Room) -> Messages:
-        runs = np.where(grid.slices > 1, rows.sliced_runs, rows.runs)
-        packs = (grid.packed > 0) & (rows.kind == LinkKind.NETWORK)
-        whole = np.where(packs, np.float32(1), runs)
-        messages = whole * np.ceil(rows.chunks / whole / grid.count)
-        lands = (rows.operands > 0) & (packs | (not room.limits.fuses) | (grid.buffered * rows.operands > 1))
-        copies = lands * (2 - 1 / np.maximum(rows.operands, 1)) + (packs & (runs > 1)) * runs / messages
-        return Messages(rows.chunks / messages, messages * grid.slices, lands, copies)
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,51 +80,136 @@ class Spread:
     fits: Bools
 
 
-def spread(
-    collective: Collective, rows: Outline, grid: Grid, messages: Messages, room: Room, protocol: Protocol
+@dataclass(frozen=True, eq=False)
+class Shapes:
+    grid: Grid
+    cuts: Cuts
+    lanes: Spread
+
+
+def shapes_for(
+    collective: Collective, rows: Outline, room: Room, protocols: Sequence[Protocol]
+) -> Iterator[Shapes]:
+    """For each protocol."""
+    grid = _combinations(collective, rows, room)
+    grid = grid[_sensible(collective, rows, room, grid)]
+    cuts = _cuts(rows, grid, room)
+    for protocol in protocols:
+        yield Shapes(grid, cuts, _spread(collective, rows, grid, cuts, room, protocol))
+
+
+def _combinations(collective: Collective, rows: Outline, room: Room) -> Grid:
+    """Without the choices that cannot matter to this schedule."""
+    limits, visits = room.limits, int(np.ceil(rows.visits.max()))
+    longest = (rows.chunks / np.where(_scattered(rows), 1, rows.runs)).max()
+    woven = (rows.visits > 1.2) & (rows.peers > 1) & (collective.kind.reduces | (rows.laps > 1))
+    axes = (
+        _slice_counts(room.call.size_bytes // collective.buffer_chunks, ELEMENT_BYTES[room.call.dtype]),
+        [max(1, room.blocks * eighths // 8) for eighths in (8, 5, 3)],
+        sorted({1, min(visits, 2), min(visits, 8), -(-visits // (limits.steps - 4))}),
+        [1, 3, 0],
+        [limits.count, *(count for count in (8, 4, 2, 1) if count < longest)],
+        range(len(_SHARINGS)),
+        range(1 + bool(limits.fuses and (rows.operands > 1).any())),
+        range(1 + bool(_scattered(rows).any())),
+        [1, 0],
+        range(1 + bool(woven.any() and collective.ranks <= _MOST_PACED_RANKS)),
+    )
+    columns = np.meshgrid(*(np.array(axis, np.float32) for axis in axes), indexing="ij")
+    return Grid(*(column.ravel() for column in columns))
+
+
+def _sensible(collective: Collective, rows: Outline, room: Room, grid: Grid) -> Bools:
+    """The combinations that go together, and are not plainly too large."""
+    limits, relays, paced = room.limits, grid.sharing == _RELAYS, grid.paced > 0
+    kept: Bools = np.where(relays, (grid.lag == 0) & _rings(rows).any() & ~paced, (grid.lag > 0) | paced)
+    kept &= (grid.lag < 2) | (grid.stages < rows.visits.max()) & (grid.slices > 2) & ~paced
+    kept &= ~paced | (grid.stages < 3)
+    copies = (grid.buffered + grid.packed > 0) | (collective.kind.reduces and not limits.fuses)
+    kept &= (grid.helpers > 0) | copies | (grid.sharing == _ALL)
+    gathered_bytes = (rows.chunks * _scattered(rows)).max() * room.call.size_bytes / collective.buffer_chunks
+    if 0 < gathered_bytes <= _WHOLE_BYTES and room.call.max_scratch_bytes != 0:
+        kept &= (grid.packed > 0) & (grid.slices == 1) & (grid.count == limits.count)
+    kept &= grid.slices * collective.buffer_chunks <= limits.offset + 1
+    runs = np.where(_scattered(rows) & (grid.packed[kept] > 0), np.float32(1), rows.runs)
+    messages = _total(rows, np.maximum(runs, rows.chunks / grid.count[kept])) * grid.slices[kept]
+    kept[kept] = messages * (2 - relays[kept]) < limits.elements
+    return kept
+
+
+def _scattered(rows: Outline) -> Bools:
+    """Where a transfer over the network gathers chunks that do not lie together."""
+    scattered: Bools = (rows.kind == LinkKind.NETWORK) & (rows.sliced_runs > 1)
+    return scattered
+
+
+def _rings(rows: Outline) -> Bools:
+    """Where connections look like those of a ring."""
+    rings: Bools = (rows.laps > 1) & (rows.visits > 1.5) & (rows.peers < 3) & (rows.peers > 0)
+    return rings
+
+
+def _total(rows: Outline, each: Floats) -> Floats:
+    """Over all the transfers of a rank."""
+    total: Floats = (rows.repeats * rows.peers * each).sum(axis=(0, 1))
+    return total
+
+
+def _slice_counts(chunk_bytes: int, element_bytes: int) -> list[int]:
+    """One divisor in each octave: a power of two if possible, since the plan then serves the most sizes."""
+    most = max(1, min(_MOST_SLICES, chunk_bytes // _LEAST_SLICE_BYTES))
+    counts = [count for count in range(1, most + 1) if chunk_bytes % (count * element_bytes) == 0]
+    aligned = [count for count in counts if chunk_bytes % (count * _VECTOR_BYTES) == 0]
+    if aligned and aligned[-1] >= min(16, chunk_bytes >> 12):
+        counts = aligned
+    return sorted({count.bit_length(): count for count in reversed(counts)}.values())
+
+
+def _cuts(rows: Outline, grid: Grid, room: Room) -> Cuts:
+    runs = np.where(grid.slices > 1, rows.sliced_runs, rows.runs)
+    packs = (grid.packed > 0) & (rows.kind == LinkKind.NETWORK)
+    whole = np.where(packs, np.float32(1), runs)
+    messages = whole * np.ceil(rows.chunks / whole / grid.count)
+    lands = (rows.operands > 0) & (packs | (not room.limits.fuses) | (grid.buffered * rows.operands > 1))
+    copies = lands * (2 - 1 / np.maximum(rows.operands, 1)) + (packs & (runs > 1)) * runs / messages
+    return Cuts(rows.chunks / messages, messages * grid.slices, lands, copies)
+
+
+def _spread(
+    collective: Collective, rows: Outline, grid: Grid, cuts: Cuts, room: Room, protocol: Protocol
 ) -> Spread:
     """Follows what `lowering.lanes` does, for the average transfer of each step."""
-
-    def total(each: Floats) -> Floats:
-        summed: Floats = (rows.repeats * rows.peers * each).sum(axis=(0, 1))
-        return summed
-
-    limits, call, depth = room.limits, room.call, FIFO_DEPTH[protocol]
+    limits, call, depth, one = room.limits, room.call, FIFO_DEPTH[protocol], np.float32(1)
     payloads = call.max_bytes / collective.buffer_chunks / limits.payload_bytes[protocol] / grid.slices
-    transfers = np.ceil(messages.count / np.maximum(np.floor(1 / payloads), 1))
+    transfers = np.ceil(cuts.count / np.maximum(np.floor(1 / payloads), 1))
     relays, roomy = _rings(rows) & (grid.sharing == _RELAYS), 2 * transfers <= depth
     shared = ((grid.sharing == _ALL) | relays) & (transfers <= depth)
-    fused = relays & roomy & ~messages.lands & limits.fuses
-    steps = total(messages.items * (2 + messages.copies - fused))
+    fused = relays & roomy & ~cuts.lands & limits.fuses
+    steps = _total(rows, cuts.items * (2 + cuts.copies - fused))
 
     groups = np.minimum(grid.stages, rows.visits)
     crowding = np.maximum(rows.connection_chunks / rows.chunks / groups * (groups < rows.visits), 1)
-    stages, ends, load = groups / rows.visits, np.float32(2) - shared, crowding * rows.chunks
-    per_message = 1 + (shared & ~fused) + (1 - grid.helpers) * messages.copies
-    least = np.ceil(messages.items * crowding * per_message.astype(np.float32) / limits.steps - 1e-3)
-    helping = grid.helpers * (messages.copies > 0) * rows.chunks * np.float32(LOCAL_LOAD)
+    ends, load = (one + ~shared) * groups / rows.visits, crowding * rows.chunks
+    per_message = one + (shared & ~fused) + (1 - grid.helpers) * cuts.copies
+    least = np.ceil(cuts.items * crowding * per_message / limits.steps - 1e-3)
+    helping = grid.helpers * (cuts.copies > 0) * rows.chunks * LOCAL_LOAD
     own = grid.helpers * (not call.in_place and not collective.kind.reduces)
-    least_helpers = np.ceil(total(grid.helpers * messages.items * messages.copies) / limits.steps) + own
-    level = grid.blocks / (total(stages * ends * load + helping) + own * LOCAL_LOAD * collective.split)
-    level = np.minimum(level, (grid.blocks - least_helpers) / total(stages * ends * load))
-    width = np.minimum(np.floor(level * load), np.minimum(messages.items, room.channels // groups))
-    turns = np.ceil(messages.items / np.maximum(width, least) - 1e-3)
-    width = np.maximum(least, np.ceil(messages.items / turns - 1e-3))
-    rounds = np.where(width > messages.items, np.ceil(messages.items * crowding / width), turns * crowding)
+    least_helpers = np.ceil(_total(rows, grid.helpers * cuts.items * cuts.copies) / limits.steps) + own
+    level = grid.blocks / (_total(rows, ends * load + helping) + own * LOCAL_LOAD * collective.split)
+    level = np.minimum(level, (grid.blocks - least_helpers) / _total(rows, ends * load))
+    width = np.minimum(np.floor(level * load), np.minimum(cuts.items, room.channels // groups))
+    turns = np.ceil(cuts.items / np.maximum(width, least) - 1e-3)
+    width = np.maximum(least, np.ceil(cuts.items / turns - 1e-3))
+    rounds = np.where(width > cuts.items, np.ceil(cuts.items * crowding / width), turns * crowding)
 
-    jobs = (
-        rows.peers
-        * messages.items
-        * np.where(messages.lands, 1 / np.maximum(rows.operands, 1), messages.copies)
-    )
+    jobs = rows.peers * cuts.items * np.where(cuts.lands, 1 / np.maximum(rows.operands, 1), cuts.copies)
     helpers = np.clip(np.floor(level * rows.peers * helping), 1, np.maximum(jobs, 1)) * (helping > 0)
-    blocks = total(stages * ends * width) + np.maximum(
-        (rows.repeats * helpers).sum(axis=(0, 1)), least_helpers
-    )
+    helper_rounds = np.ceil(jobs / np.maximum(helpers, 1) - 1e-3) * grid.helpers
+    blocks = _total(rows, ends * width) + np.maximum((rows.repeats * helpers).sum(axis=(0, 1)), least_helpers)
     blocks = np.minimum(blocks, room.blocks)
-    fits = (total(stages * ends * least) + least_helpers <= room.blocks) & (payloads <= limits.iterations)
+    fits = (_total(rows, ends * least) + least_helpers < room.blocks + 0.5) & (payloads <= limits.iterations)
     fits &= (least * groups <= room.channels).all(axis=(0, 1))
     fits &= steps + 1.1 * blocks < limits.elements - collective.ranks - 8
-    helper_rounds = np.ceil(jobs / np.maximum(helpers, 1) - 1e-3) * grid.helpers
-    patient = shared & roomy & ~relays
-    return Spread(groups, width, rounds, helper_rounds, shared, patient, fused, blocks, steps, fits)
+    return Spread(
+        groups, width, rounds, helper_rounds, shared, shared & roomy & ~relays, fused, blocks, steps, fits
+    )

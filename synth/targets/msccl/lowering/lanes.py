@@ -12,7 +12,7 @@ import numpy as np
 
 from synth.arrays import Bools, Floats, Ints, group_rows, positions_within, row_keys, sort_order
 from synth.targets.msccl.limits import FIFO_DEPTH
-from synth.targets.msccl.lowering.parameters import ANOTHER_PLAN, Parameters, Room, Sharing
+from synth.targets.msccl.lowering.parameters import Parameters, Room, Sharing
 from synth.targets.msccl.lowering.tasks import Tasks
 from synth.targets.msccl.program import NONE, Blocks
 
@@ -137,13 +137,13 @@ def open_lanes(
     """At `least` so many lanes for each stage, and more for the busiest, as far as blocks and channels go."""
     group, groups = _channel_groups(stages, room, ranks)
     channels = np.bincount(stages.pair, least * ~stages.local).max(initial=0) * groups
-    room.require("channels", channels, room.channels, ANOTHER_PLAN)
+    room.require("channels", channels, room.channels)
     allowed = budget = min(parameters.blocks, room.blocks)
     while True:
         width = _widths(stages, mates, least, parameters.slices, budget, room.channels // groups)
         lanes = _assign_blocks(stages, mates, width, group, groups, ranks)
         if lanes.most_blocks <= allowed or np.array_equal(width, least):
-            room.require("thread blocks per GPU", lanes.most_blocks, room.blocks, ANOTHER_PLAN)
+            room.require("thread blocks per GPU", lanes.most_blocks, room.blocks)
             return lanes
         budget = min(budget - 1, budget * allowed // lanes.most_blocks)
 

@@ -12,8 +12,12 @@ from synth.errors import LimitError
 from synth.targets.call import Call, Protocol
 from synth.targets.msccl.limits import LIMITS, Limits
 
-ANOTHER_PLAN = "Try another algorithm, fewer ranks, or a target without this limit, such as torch."
+_ANOTHER_PLAN = "Try another algorithm, fewer ranks, or a target without this limit, such as torch."
 Positive = Annotated[int, Meta(ge=1)]
+
+
+class ScratchError(LimitError):
+    """The plan needs more scratch than the call allows, however finely it is sliced."""
 
 
 class Sharing(StrEnum):
@@ -61,7 +65,7 @@ class Room:
     def channels(self) -> int:
         return min(self.limits.channels, self.call.max_channels or self.limits.channels)
 
-    def require(self, what: str, needed: float, limit: float, remedy: str) -> None:
+    def require(self, what: str, needed: float, limit: float, remedy: str = _ANOTHER_PLAN) -> None:
         """Refuse a plan that needs more of something than there is."""
         if needed > limit:
             raise LimitError(
@@ -71,7 +75,7 @@ class Room:
 
     def require_chunks(self, chunks: int) -> None:
         """Refuse a chunk count that the runtime cannot address, or would not select at the call's size."""
-        self.require("chunks in a buffer", chunks, self.limits.offset + 1, ANOTHER_PLAN)
+        self.require("chunks in a buffer", chunks, self.limits.offset + 1)
         if self.call.elements % chunks:
             raise LimitError(
                 f"The runtime takes a plan only if its {chunks} chunks divide the call's "
@@ -81,4 +85,17 @@ class Room:
     def require_elements(self, needed: int, ranks: int) -> None:
         """The loader holds one element for the plan, one for each rank, and then this rank's own."""
         what = f"XML elements per GPU (the plan, {ranks} GPUs, thread blocks and steps)"
-        self.require(what, 1 + ranks + needed, self.limits.elements, ANOTHER_PLAN)
+        self.require(what, 1 + ranks + needed, self.limits.elements)
+
+    def require_iterations(self, chunks: int, protocol: Protocol) -> None:
+        iterations = -(-self.call.max_bytes // (chunks * self.limits.payload_bytes[protocol]))
+        self.require("iterations", iterations, self.limits.iterations, "Lower --max-size, or use Simple.")
+
+    def require_scratch(self, scratch_chunks: int, chunks: int) -> None:
+        self.require("chunks in a buffer", scratch_chunks, self.limits.offset + 1)
+        needed, limit = -(-scratch_chunks * self.call.max_bytes // chunks), self.call.max_scratch_bytes
+        if limit is not None and needed > limit:
+            raise ScratchError(
+                f"The limit on scratch bytes is {limit}, and this plan needs {needed} at the top of its "
+                "size range. Raise --max-scratch, or lower --max-size."
+            )

@@ -13,8 +13,8 @@ import numpy as np
 
 from synth.arrays import Bools, Ints, group_rows, positions_within, sort_order
 from synth.kinds import Kind
-from synth.targets.msccl.lowering.versions import Versions
 from synth.targets.msccl.program import NONE, Buffer
+from synth.targets.versions import Versions
 
 BUFFER_SPAN = 1 << 16
 """An address is `buffer * BUFFER_SPAN + offset`. Scratch comes last, so its offsets may be larger."""

@@ -1,0 +1,99 @@
+"""Predicted times of our MSCCL plans: against the bound, and against others' hand-tuned plans."""
+
+import argparse
+import os
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from measure import print_table
+
+import synth
+from synth.costmodel.msccl import analyse
+from synth.kinds import TUNED_KINDS
+from synth.targets.msccl.program import RECEIVES, SENDS
+from synth.targets.msccl.reader import read_program
+from synth.units import format_size
+
+GIB = 1 << 30
+BLOCK_GBS = 25
+SMALLEST, LARGEST = 1 << 10, GIB  # where a plan declares no bound
+HAND_TUNED = {
+    "plans/sound/azure_ncv4_*": ("ncv4", "msccl"),
+    "plans/sound/azure_ndv4_*": ("ndv4", "msccl"),
+    "measurements/plans/ndv5_*": ("ndv5", "msccl"),
+    "plans/sound/rccl_*": ("mi300x", "rccl"),
+    "measurements/plans/mi300x_*": ("mi300x", "rccl"),
+    "measurements/plans/mi250_*": ("mi250", "rccl"),
+}
+
+
+def against_the_bound():
+    for sku in ("ndv4", "ndv5"):
+        for nodes in (2, 3, 4, 8):
+            plans = [synth.plan(synth.cluster(sku, nodes=nodes), kind, GIB) for kind in TUNED_KINDS]
+            yield sku, nodes, *(f"{plan.gap:.1%}" for plan in plans)
+
+
+def block_loads():
+    for nodes in (2, 4, 8):
+        plans = [
+            synth.plan(synth.cluster("ndv4", nodes=nodes), kind, GIB, ideal=True) for kind in TUNED_KINDS
+        ]
+        yield nodes, *(f"{busiest_block_bytes(plan) / plan.bound_us / 1e3:.1f}" for plan in plans)
+
+
+def busiest_block_bytes(plan):
+    program = plan._realization.program
+    steps = program.steps
+    chunks = np.bincount(steps.block, steps.count * (SENDS | RECEIVES)[steps.op])
+    return chunks.max() * plan.size_bytes / program.buffer_length
+
+
+def against_hand_tuned(data):
+    for pattern, (sku, target) in HAND_TUNED.items():
+        for path in sorted(data.glob(pattern)):
+            theirs = read_program(path, target)
+            nodes = theirs.ranks // synth.cluster(sku).ranks
+            curve = analyse(synth.cluster(sku, nodes=nodes), theirs)
+            sizes = sizes_of(theirs)
+            ratios = [
+                ours_us(sku, nodes, target, theirs.kind, theirs.in_place, s) / curve.time_us(s) for s in sizes
+            ]
+            span = f"{format_size(sizes[0])} to {format_size(sizes[-1])}"
+            worst = f"{max(ratios):.3f} at {format_size(sizes[int(np.argmax(ratios))])}"
+            yield path.name.removesuffix(".xml.gz"), span, worst, f"{min(ratios):.3f}"
+
+
+def sizes_of(program):
+    """Both ends of its range, as far as it can be selected there, and every power of four between."""
+    unit = 16 * program.chunks
+    low = -(-max(program.min_bytes, SMALLEST) // unit) * unit
+    high = min(program.max_bytes or LARGEST, LARGEST) // unit * unit
+    return sorted({low, high, *(4**power for power in range(16) if low < 4**power < high)})
+
+
+@cache
+def ours_us(sku, nodes, target, kind, in_place, size_bytes):
+    return synth.plan(
+        synth.cluster(sku, nodes=nodes), kind, size_bytes, target=target, in_place=in_place
+    ).time_us
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, default=os.environ.get("SYNTH_CORPUS"), help="the public plans")
+    data = parser.parse_args().data
+    title = "Predicted time above the bound, at 1 GiB with fitted rates"
+    print_table(title, ["SKU", "Nodes", *TUNED_KINDS], against_the_bound())
+    title = (
+        f"GB/s of the busiest thread block in the optimal time, `ndv4 --ideal`, 1 GiB (at most {BLOCK_GBS})"
+    )
+    print_table(title, ["Nodes", *TUNED_KINDS], block_loads())
+    if data:
+        title = "Our predicted time over that of a hand-tuned plan, by the same model"
+        print_table(title, ["Their plan", "Sizes", "Worst", "Best"], against_hand_tuned(data))
+
+
+if __name__ == "__main__":
+    main()
