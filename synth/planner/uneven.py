@@ -24,7 +24,7 @@ from synth.targets.call import Call
 from synth.topology.model import Cluster, LinkKind
 from synth.units import format_size, format_time
 
-_COARSENESS = {"low": (1,), "normal": (1, 0.3, 3), "high": (1, 0.1, 0.3, 0.5, 2, 3, 10)}
+_COARSENESS = {"low": (1,), "normal": (1, 0.25, 0.5, 2, 4), "high": (1, 0.1, 0.25, 0.5, 0.7, 1.5, 2, 3, 4, 8)}
 _MAX_RANKS_AT_NORMAL_EFFORT = 128
 
 

@@ -38,10 +38,10 @@ def read_traffic(
         content = _only_table(name, content)
     counts = _counts(name, content)
     if len(counts) != ranks or (token_bytes is None and counts.shape[1] != ranks):
-        tokens = ", or give --token-bytes if the columns are experts" * (len(counts) == ranks)
+        remedy = "give --token-bytes if the columns are experts" if len(counts) == ranks else "set --nodes"
         raise InputError(
             f"{name} has {len(counts)} rows and {counts.shape[1]} columns, but the cluster has {ranks} "
-            f"ranks. Write a row for each sender and a column for each receiver{tokens or ', or set --nodes'}."
+            f"ranks. Write a row for each sender and a column for each receiver, or {remedy}."
         )
     if token_bytes is None:
         unit_bytes = math.gcd(int(np.gcd.reduce(counts, axis=None)), _ALIGNMENT_BYTES)

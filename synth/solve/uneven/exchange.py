@@ -64,12 +64,19 @@ class Exchange:
 
 
 def plan_exchange(
-    lanes: Lanes, counts: Ints, unit_bytes: int = 1, *, force: bool = False, coarseness: float = 1
+    lanes: Lanes,
+    counts: Ints,
+    unit_bytes: int = 1,
+    *,
+    force: bool = False,
+    coarseness: float = 1,
+    setup_us: float = 0,
 ) -> Exchange:
     """The staged exchange or, if that seems no slower and `force` is not set, the direct one.
 
     `counts[origin, destination]` are in units, such as tokens, that are never cut. A higher
-    `coarseness` gives fewer and longer stages.
+    `coarseness` gives fewer and longer stages. `setup_us` is what the caller spends on a staged
+    exchange alone.
     """
     direct = Exchange(lanes, counts, unit_bytes, None)
     if len(lanes.members) == 1 or not (work := _work(lanes, counts, unit_bytes)).tile_us.any():
@@ -85,7 +92,7 @@ def plan_exchange(
     direct_us = _overlapped(lanes, len(hops), host_us, sum((hop @ flat_bytes).max() for hop in hops))
     steps = len(stages.target) + 2 * lanes.domain_hops
     staged_us = _overlapped(lanes, steps, 2 * host_us + steps * cuts_us, _MARGIN * links_us)
-    return direct if direct_us <= staged_us else replace(direct, stages=stages)
+    return direct if direct_us <= staged_us + setup_us else replace(direct, stages=stages)
 
 
 def _overlapped(lanes: Lanes, steps: int, host_us: float, links_us: float) -> float:
