@@ -63,8 +63,7 @@ def tune(
     model = loading.cluster(cluster, nodes=nodes, fabric=fabric, ranks=ranks)
     target = runtimes.parse_target(target, model.gpu.vendor)
     runs = _runs(measured, model, kinds, target)
-    folder = Path(output).absolute()
-    runtimes.require_nameable(target, folder)
+    folder = _folder(output, target)
     options = parse_dtype(dtype), parse_effort(effort)
     supply = Supply(model, workers=Workers(executor, progress), time_limit_s=time_limit)
     with folders.drafting(folder) as draft:
@@ -73,15 +72,22 @@ def tune(
         rows = contents.add_plans(draft, model, tables, supply.workers)
         env = runtimes.variables(tables[0], folder, [row["file"] for row in rows if row["file"]])
         check = _add_scripts(draft, tables, env)
-        contents.add_tuner_file(
-            draft, _tables(supply, runtimes.requests_for("nccl", TUNER_KINDS, *options), runs, target)
-        )
+        for_stock = runtimes.requests_for("nccl", TUNER_KINDS, *options)
+        stock_runs = [run for run in runs if target == "nccl" or not run.tuned]
+        contents.add_tuner_file(draft, _tables(supply, for_stock, stock_runs))
         if target == "torch":
             contents.add_cluster_file(draft, model)
         contents.add_table(draft, tables[0], rows, cluster=model.name, check=check)
         own = [path for path in folders.plan_files(folder) if folders.is_own_plan(path)]
         draft.publish(own + [path for path in map(folder.joinpath, _TEXT_FILES) if folders.is_marked(path)])
     return Bundle(folder, target, tuple(rows), env, check, (*warnings, *runtimes.caveats(tables)))
+
+
+def _folder(output: StrPath, target: str) -> Path:
+    if output == "" or "\0" in str(output):
+        raise InputError(f"{output!r} is no folder's name. Give one, or `.` for the current folder.")
+    runtimes.require_nameable(target, Path(output).absolute())
+    return Path(output).absolute()
 
 
 def _runs(
@@ -93,11 +99,8 @@ def _runs(
     return read_runs(paths, cluster.ranks, kinds)
 
 
-def _tables(
-    supply: Supply, requests: Sequence[Request], runs: Sequence[Run], ran_on: str | None = None
-) -> list[Table]:
+def _tables(supply: Supply, requests: Sequence[Request], runs: Sequence[Run]) -> list[Table]:
     """The predicted tables, swept again where there are timings. Those are not cached."""
-    runs = [run for run in runs if not run.tuned or ran_on in (None, requests[0].target)]
     predicted, _ = supply.tables(requests)
     timed = [table for table in predicted if any(run.log.kind is table.request.collective for run in runs)]
     corrections = {table.request: correction_of(table, runs) for table in timed}

@@ -106,6 +106,8 @@ def caveats(tables: Sequence[Table]) -> list[str]:
     target = tables[0].request.target
     planned = {table.request.collective for table in tables if any(row.schedule for row in table.rows)}
     notes = sorted({f"There is no plan. {table.refusal}" for table in tables if table.refusal})
+    if unserved := dict.fromkeys(t.request.collective for t in tables if t.rows[0].samples[0][2] is None):
+        notes.append(f"NCCL cannot run {', '.join(unserved)} on this cluster: calls that no plan takes fail.")
     if any(table.stopped for table in tables):
         notes.append("The time limit cut the search short, so another run may find other plans.")
     if target == "nccl":

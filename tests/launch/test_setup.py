@@ -100,7 +100,7 @@ def test_disabled_it_changes_nothing():
     before = dict(os.environ)
     assert synth.init("no such cluster").path is None
     assert os.environ == before
-    assert not os.listdir(os.environ["SYNTH_CACHE_DIR"])
+    assert not files_of(Path(os.environ["SYNTH_CACHE_DIR"]))
 
 
 @pytest.mark.parametrize(
@@ -182,7 +182,13 @@ def test_run_becomes_the_command():
     script = 'printf "%s|" "$NCCL_TUNER_PLUGIN" "$@"; exit 7'
     command = [
         sys.executable,
-        *["-m", "synth", "run", "ndv4", "--target", "nccl", "--"],
+        "-m",
+        "synth",
+        "run",
+        "ndv4",
+        "--target",
+        "nccl",
+        "--",
         "sh",
         "-c",
         script,
@@ -205,6 +211,6 @@ def test_run_reads_torchruns_nodes_and_refuses_what_would_hang(run, tmp_path, ca
         (["--", "no-such-program"], "Cannot find"),
         ([], "no command"),
     ):
-        result = run(*["run", "ndv4", "--nodes", "2", "--target", "nccl"], *words)
+        result = run("run", "ndv4", "--nodes", "2", "--target", "nccl", *words)
         assert result.exit_code == 2
         assert complaint in result.stderr

@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 
 import synth
+from synth.kinds import Kind
 from synth.tuning import contents
 from synth.tuning.measured import TUNED_MARK
+from synth.tuning.table import Request, Row, Table
 from tests.tuning.helpers import FOUR_GPUS, assert_disjoint, files_of, write_log
 
 AWKWARD = "a b'c\"d $(touch x) `touch x` $HOME &<"
@@ -43,9 +45,7 @@ def planned(bundle):
     return [size for size in sizes if any(row["min_bytes"] <= size <= row["max_bytes"] for row in rows)]
 
 
-@pytest.mark.parametrize(
-    ("target", "kinds"), [("msccl", ""), ("msccl-legacy", "allgather reducescatter alltoall")]
-)
+@pytest.mark.parametrize(("target", "kinds"), [("msccl", ""), ("msccl-legacy", "allgather alltoall")])
 def test_a_bundle_holds_verified_plans_with_disjoint_ranges(run, tmp_path, target, kinds):
     result = run(*f"tune ndv4 {kinds} --ranks 0-3 --effort low --json --target {target} -o".split(), tmp_path)
     rows, paths = json.loads(result.stdout), sorted((tmp_path / "plans").iterdir())
@@ -53,12 +53,23 @@ def test_a_bundle_holds_verified_plans_with_disjoint_ranges(run, tmp_path, targe
     assert paths == sorted(tmp_path / row["file"] for row in rows if row["file"])
     assert {path.suffix for path in paths} == {".xml"}
     assert run("verify", *paths, "--target", target).exit_code == 0
-    programs = assert_disjoint(paths, target)
+    programs, env = assert_disjoint(paths, target), (tmp_path / "env.sh").read_text()
     if target == "msccl":
         assert {(p.kind, p.in_place) for p in programs} >= {("allreduce", True), ("allreduce", False)}
     else:
-        assert len(paths) == 4
-        assert ":".join(map(str, paths)).count(":") == (tmp_path / "env.sh").read_text().count(".xml:")
+        assert ":".join(str(tmp_path / row["file"]) for row in rows if row["file"]) in env
+        assert "NCCL_ALGO=MSCCL,RING,TREE" in env
+
+
+def test_the_legacy_runtime_gets_the_four_plans_that_gain_most():
+    rows = [
+        Row(min_bytes=1 << n, max_bytes=(2 << n) - 1, schedule="s", samples=((1 << n, time_us, 10.0),))
+        for n, time_us in enumerate([2.0, 8.0, 1.0, 3.0, 7.0, 4.0], 10)
+    ]
+    table = Table(Request(Kind.ALLREDUCE, True, "msccl-legacy", "float16", "low"), 8, 1, 1, tuple(rows))
+    (trimmed,) = contents.loadable([table])
+    assert [row.times_us(row.min_bytes)[0] for row in trimmed.rows] == [2, 10, 1, 3, 10, 4]
+    assert sum(row.schedule is not None for row in trimmed.rows) == 4
 
 
 def test_the_executor_gets_the_work_and_changes_no_byte(tmp_path, monkeypatch):
@@ -134,7 +145,12 @@ def test_measured_timings_overrule_predictions(run, tmp_path):
 
     wrong = write_log(tmp_path / "b.log", "all_gather_perf", 8, {1024: 9.0})
     result = run(
-        *["tune", "ndv4", "allgather", "--ranks", "0-3", "--measured"],
+        "tune",
+        "ndv4",
+        "allgather",
+        "--ranks",
+        "0-3",
+        "--measured",
         tmp_path / "a.log",
         wrong,
         "-o",

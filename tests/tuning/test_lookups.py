@@ -78,7 +78,7 @@ def test_the_command_answers_from_a_table_without_numpy(tables):
 def test_the_written_plan_is_the_one_that_was_priced(tables, run, tmp_path):
     path = tmp_path / "plan.xml"
     answer = json.loads(
-        run(*["lookup", "ndv4", "allgather", "--size", "96K", "--out-of-place", "--json", "-o"], path).stdout
+        run("lookup", "ndv4", "allgather", "--size", "96K", "--out-of-place", "--json", "-o", path).stdout
     )
     program = read_program(path)
     assert (program.min_bytes, program.max_bytes) == (answer["min_bytes"], answer["max_bytes"])
@@ -196,7 +196,8 @@ REGENERATE = "Run `python -m synth.tuning.regenerate --stale`."
 @pytest.mark.parametrize("node", shipped.NODES)
 def test_shipped_tables_are_made_from_todays_inputs(node):
     for nodes in shipped.SCALES:
-        assert (shelf := shipped.shelf_for(node, nodes)), REGENERATE
+        shelf = shipped.shelf_for(node, nodes)
+        assert shelf, REGENERATE
         assert shelf.cluster == synth.cluster(node, nodes=nodes).digest()
         assert [table.request.collective for table in shelf.tables[::2]] == list(TUNED_KINDS)
         for table in shelf.tables:
@@ -204,6 +205,7 @@ def test_shipped_tables_are_made_from_todays_inputs(node):
 
 
 def test_a_shipped_table_is_what_the_solver_gives_today():
-    assert (shelf := shipped.shelf_for("ndv4", 2)), REGENERATE
+    shelf = shipped.shelf_for("ndv4", 2)
+    assert shelf, REGENERATE
     table = shelf.with_schedules(next(t for t in shelf.tables if t.request.collective is Kind.ALLTOALL))
     assert Supply(synth.cluster("ndv4", nodes=2)).solve([table.request]) == [table]
