@@ -6,6 +6,7 @@ import math
 import operator
 import reprlib
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -71,10 +72,19 @@ class Traffic:
 
 def gather_traffic(peers: Peers, input: Tensor, rows: Rows, differentiable: bool) -> tuple[Traffic, bool]:
     """Also tells whether any rank wants gradients: then all must send theirs."""
-    with peers.agreeing() as claim:
-        sent_bytes = _split_bytes("input", input, rows, peers.ranks)
-        claim.text = f"{Kind.ALLTOALLV} of {input.dtype} ({resolve(*current()).summary})"
-    gathered = peers.gather(torch.tensor([*sent_bytes, differentiable], device="cpu")).numpy()
+
+    def agree() -> None:
+        with peers.agreeing() as claim:
+            claim.text = f"{Kind.ALLTOALLV} ({resolve(*current()).summary})"
+
+    session_of(peers.group).once((Kind.ALLTOALLV, current()), agree)
+    row = torch.full((peers.ranks + 1,), -1, device="cpu")
+    with suppress(Exception):
+        row = torch.tensor([*_split_bytes("input", input, rows, peers.ranks), differentiable], device="cpu")
+    gathered = peers.gather(row).numpy()
+    if gathered.min() < 0:
+        with peers.agreeing():  # the rank that failed does so again, and now the others hear why
+            _split_bytes("input", input, rows, peers.ranks)
     return Traffic(peers, gathered[:, :-1]), torch.is_grad_enabled() and bool(gathered[:, -1].any())
 
 

@@ -79,17 +79,17 @@ def _wrong_counts(rank, cluster):
     put_in_effect(cluster, force=True)
     right, data = [1] * RANKS, torch.ones(RANKS)
     cases = (
+        (torch.ones(RANKS), data, None, None),
         (torch.ones(RANKS), data, [2, 0, *right[2:]], right),
         (torch.ones(RANKS + 1), data, None, right),
         (torch.ones(RANKS), data, right, [-1, 3, *right[2:]]),
-        (torch.ones(RANKS), data, None, None),
     )
     calls = [case if rank == 6 else (torch.ones(RANKS), data, right, right) for case in cases]
     return [str(error_of(synth.torch.all_to_all_single, *call)) for call in calls]
 
 
 def test_wrong_counts_on_one_rank_are_an_error_on_all(job, tmp_path):
-    causes = "expects 8 bytes from rank 0, which sends 4", "holds 36 bytes, but 32", "do not fit", "disagree"
+    causes = "disagree", "expects 8 bytes from rank 0, which sends 4", "holds 36 bytes, but 32", "do not fit"
     for messages in job(_wrong_counts, write_cluster(tmp_path, "healthy")):
         for cause, message in zip(causes, messages, strict=True):
             assert cause in message
