@@ -1,4 +1,4 @@
-"""Cluster files that the benchmarks make up: seeded random graphs, and nodes with dead NICs."""
+"""Seeded random clusters."""
 
 import itertools
 import random
@@ -19,14 +19,4 @@ def random_graph(folder, seed):
     switches = 'switches = ["leaf"]\n' * (seed % 2)
     path = folder / f"random{seed}.toml"
     path.write_text(f'format = 1\ngpu = "a100"\ngpus = {gpus}\n{switches}links = [\n{rows}]\n')
-    return path
-
-
-def dead_nics(folder, nodes, fabric, count):
-    """`ndv4` nodes, one of which has lost `count` of its 8 NICs."""
-    faults = "".join(f'"node1/nic{nic}" = 0\n' for nic in range(3, 3 + count))
-    path = folder / f"dead{nodes}-{fabric}-{count}.toml"
-    path.write_text(
-        f'format = 1\nnode = "ndv4"\nnodes = {nodes}\n[fabric]\nkind = "{fabric}"\n[faults]\n{faults}'
-    )
     return path

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from graphs import dead_nics, random_graph
+from graphs import random_graph
 from measure import print_table, run_synth
 
 COLLECTIVES = ("allgather", "reducescatter", "allreduce", "alltoall")
@@ -107,19 +107,6 @@ def irregular(folder):
     print_table("20 random graphs of 5 to 16 GPUs, 1 GiB, as verified XML", header, map(row, COLLECTIVES))
 
 
-def faults(folder):
-    def row(fabric, collective):
-        healthy_us = plan("ndv4", collective, "1G", "--nodes", 4, "--ideal").json["bound_us"]
-        runs = {k: plan(dead_nics(folder, 4, fabric, k), collective, "1G", "--ideal") for k in (1, 2, 3, 4)}
-        kept = [healthy_us / run.json["busiest_link_us"] / ((8 - k) / 8) for k, run in runs.items()]
-        replanning = plan(dead_nics(folder, 8, fabric, 1), collective, "1G", "--ideal")
-        return fabric, collective, *(f"{share:.1%}" for share in kept), f"{replanning.cpu_s:.1f}"
-
-    rows = (row(f, c) for f in ("rail-optimized", "rail-only") for c in ("allgather", "alltoall"))
-    header = "Fabric", "Collective", "k = 1", "k = 2", "k = 3", "k = 4", "CPU s on 64 GPUs"
-    print_table("4 ndv4 nodes with k dead NICs in one: the share kept of (8 - k)/8", header, rows)
-
-
 def scale(folder):
     def row(nodes, collective, size, target):
         output = folder / "plan"
@@ -145,7 +132,7 @@ def baselines(folder):
     )
 
 
-SECTIONS = {each.__name__: each for each in (everyday, forestcoll, milp, irregular, faults, scale, baselines)}
+SECTIONS = {each.__name__: each for each in (everyday, forestcoll, milp, irregular, scale, baselines)}
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from synth.arrays import Ints
-from synth.errors import InfeasibleError
+from synth.errors import LimitError
 from synth.solve.budget import Effort, Stop
 from synth.solve.choice import choose, rounded
 from synth.solve.hierarchy import Hierarchy
@@ -128,24 +128,25 @@ class Router:
         """Usable routings with one chunk per share, each as a single column."""
         drafts = [(name, Pool.whole(self.network, routes)) for name, routes in self._composed()]
         seeds = [(name, whole) for name, whole in drafts if whole.usable]
-        if self.pricing_rounds or (self._listable and (not seeds or self.hierarchy.domains == 1)):
-            seeds += [
-                (n, Pool.whole(self.network, r)) for n, r in shortest_routes(self.network, self.traffic)
-            ]
-        if not seeds:
-            raise InfeasibleError(
-                f"Finding routes here takes a list of more than {_MAX_EDGES:,} pairs of GPUs, which is past "
-                "the limit. Plan for fewer GPUs, or for a cluster whose nodes are alike."
-            )
-        if self.hierarchy.domains > 1 and self._listable and len(seeds) <= 2 and self.network.members is None:
-            seeds += [
+        irregular = not seeds and self.hierarchy.domains > 1 and self._listable
+        if irregular:
+            seeds = [
                 (
                     f"{name}-repaired",
                     Pool.whole(self.network, mended(self.network, whole.routes, self.cut_us)),
                 )
                 for name, whole in drafts[:2]
-                if not whole.usable and len(whole.routes.hops.src) <= _MAX_POLISHED_HOPS
+                if len(whole.routes.hops.src) <= _MAX_POLISHED_HOPS
             ]
+        if self.pricing_rounds or irregular or (self._listable and self.hierarchy.domains == 1):
+            seeds += [
+                (n, Pool.whole(self.network, r)) for n, r in shortest_routes(self.network, self.traffic)
+            ]
+        if not seeds:
+            raise LimitError(
+                f"Finding routes here takes a list of more than {_MAX_EDGES:,} pairs of GPUs, which is past "
+                "the limit. Plan for fewer GPUs, or for a cluster whose nodes are alike."
+            )
         return seeds
 
     @cached_property
