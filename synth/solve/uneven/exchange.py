@@ -128,17 +128,13 @@ def _work(lanes: Lanes, counts: Ints, unit_bytes: int) -> _Work:
     inside_us = inside * port_us
     if lanes.pair_rate < 0.9 * lanes.port_rate:  # in a mesh, one large transfer has one link only
         pair_us, largest = unit_bytes / lanes.pair_rate, tiles.max(axis=1)
-        spread_us = np.maximum(
-            spread_us,
-            np.minimum(spread_us, spread_us.max(axis=3, keepdims=True)[:, :, ::-1]) * (pair_us / port_us),
-        )
-        deliver_us[:, :, 1] = np.maximum(
-            deliver_us[:, :, 1], np.minimum(largest, share.max(axis=2, keepdims=True) * total) * pair_us
-        )
+        handed_us = np.minimum(spread_us, spread_us.max(axis=3, keepdims=True)[:, :, ::-1])
+        delivered = np.minimum(largest, share.max(axis=2, keepdims=True) * total)
+        spread_us = np.maximum(spread_us, handed_us * (pair_us / port_us))
+        deliver_us[:, :, 1] = np.maximum(deliver_us[:, :, 1], delivered * pair_us)
         inside_us[:, 1] = np.maximum(inside_us[:, 1], largest[own, own] * pair_us)
-    tile_us = np.maximum(
-        (total * unit_bytes / rate)[..., 0], np.maximum(spread_us, deliver_us).max(axis=(2, 3))
-    )
+    lanes_us = (total * unit_bytes / rate)[..., 0]
+    tile_us = np.maximum(lanes_us, np.maximum(spread_us, deliver_us).max(axis=(2, 3)))
     return _Work(tile_us, spread_us, deliver_us, inside_us)
 
 
@@ -154,10 +150,8 @@ def _stages(work: _Work, waste_us: float) -> tuple[Stages, float]:
     target, busy_us = one_to_one(work.tile_us, waste_us)
     length_us = np.maximum(busy_us.max(axis=1), busy_us.max() / 4)  # a short stage can expose little
     beside = work.inside_us.max(axis=(0, 2)) / busiest_us(work.tile_us)
-    ends = [
-        (end_us.max(axis=(1, 2, 3)) / length_us).max() for end_us in on_ports(target, busy_us)[1:]
-    ] + beside
-    target, busy_us = taper(target, busy_us, waste_us, ends.tolist())
+    ends_us = np.array(on_ports(target, busy_us)[1:]).max(axis=(2, 3, 4))
+    target, busy_us = taper(target, busy_us, waste_us, ((ends_us / length_us).max(axis=1) + beside).tolist())
 
     part, spread_us, deliver_us = on_ports(target, busy_us)
     ports_us = np.zeros((len(target) + 2, *work.inside_us.shape))

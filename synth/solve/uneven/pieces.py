@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from synth.arrays import Floats, Ints, positions_within
+from synth.arrays import Bools, Floats, Ints, positions_within
 from synth.collective import Collective, Pieces
 from synth.kinds import Kind
 from synth.schedule import Moves, Schedule
@@ -107,12 +107,12 @@ def _share_steps(tile: Ints, lane: Ints, place: Ints, units: Ints, stages: Stage
     destination. A large part goes into every step, or it would crowd its destination in some.
     """
     places = int(max(lane.max(initial=0), place.max(initial=0))) + 1
-    line = np.cumsum(np.diff(tile, prepend=-1) > 0) * places + lane
+    line = np.cumsum(_changes(tile)) * places + lane
     inside = tile % (stages.target.shape[1] + 1) == 0
     large = inside | (3 * units > np.bincount(line, units)[line])
     queue = line * (places + 1) + large * (place + 1)
     order = np.argsort(queue * 2 + (place < lane), kind="stable")
-    starts = np.flatnonzero(np.diff(queue[order], prepend=-1))
+    starts = np.flatnonzero(_changes(queue[order]))
     first, length = order[starts], np.add.reduceat(units[order], starts)
 
     turns, turn_step, done = _turns(stages)
@@ -123,6 +123,13 @@ def _share_steps(tile: Ints, lane: Ints, place: Ints, units: Ints, stages: Stage
     cut[1:] -= cut[:-1] * (nth[1:] > 0)
     part, piece, units = _merge(units[order], cut)
     return order[part], turn_step[turn[piece]], units
+
+
+def _changes(values: Ints) -> Bools:
+    """Where a value differs from the one before; several times as quick as `np.diff` on short rows."""
+    changes = np.ones(len(values), np.bool_)
+    changes[1:] = values[1:] != values[:-1]
+    return changes
 
 
 def _turns(stages: Stages) -> tuple[Ints, Ints, Floats]:
@@ -141,16 +148,17 @@ def _turns(stages: Stages) -> tuple[Ints, Ints, Floats]:
 
 def _schedule(algorithm: str, lanes: Lanes, pieces: Pieces, legs: list[tuple[Ints, Ints]]) -> Schedule:
     """Takes the pieces along their legs. A leg is the rank to reach, and the first step to leave for it."""
-    at, ready, parts = pieces.origin.copy(), np.zeros_like(pieces.origin), []
+    at, ready = pieces.origin.copy(), np.zeros_like(pieces.origin)
+    parts = [(ready[:0],) * 4]
     for goal, start in legs:
         ready = np.maximum(ready, start)
         chunk = np.flatnonzero(at != goal)
         while len(chunk):
             src, step, end = at[chunk], ready[chunk], goal[chunk]
             dst = lanes.next_hop.ravel()[src * lanes.ranks + end]
-            parts.append(Moves(step, src, dst, chunk, np.zeros(len(chunk), bool)))
+            parts.append((step, src, dst, chunk))
             at[chunk], ready[chunk] = dst, step + 1
             chunk = chunk[dst != end]
-    return Schedule.whole(
-        algorithm, Collective(Kind.ALLTOALLV, lanes.ranks, pieces=pieces), Moves.join(parts)
-    )
+    step, src, dst, chunk = map(np.concatenate, zip(*parts, strict=True))
+    moves = Moves(step, src, dst, chunk, np.zeros(len(step), np.bool_))
+    return Schedule.whole(algorithm, Collective(Kind.ALLTOALLV, lanes.ranks, pieces=pieces), moves)

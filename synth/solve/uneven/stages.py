@@ -27,15 +27,19 @@ def one_to_one(work_us: Floats, waste_us: float) -> tuple[Ints, Floats]:
     busy = turns_us.any(axis=1)
     if turns_us.max(axis=1).sum() <= busiest_us(work_us) + waste_us * np.count_nonzero(work_us, axis=1).max():
         return turns[busy], turns_us[busy]  # taking turns is enough where all domains like the same experts
-    left, targets, lengths = np.ceil(work_us * 1024) / 1024, [], []  # exact sums, so a matching exists
-    while length_us := left.max():
-        sending, receiving = left.sum(axis=1), left.sum(axis=0)
-        horizon_us = max(sending.max(), receiving.max())
-        affordable = left + (horizon_us - np.maximum(sending[:, None], receiving))
-        length_us = min(length_us, affordable.max(axis=0).min(), affordable.max(axis=1).min())
-        target = np.array(_match(left, affordable, length_us))
-        sent = np.minimum(left[domains, target], affordable[domains, target].min() + waste_us)
-        left[domains, target] -= sent
+    tick_us = math.ldexp(1, math.frexp(work_us.max())[1] - 30)  # in whole ticks, all sums below are exact
+    left, targets, lengths = np.ceil(work_us / tick_us, order="C") * tick_us, [], []
+    sending, receiving, row_starts = left.sum(axis=1), left.sum(axis=0), domains * len(domains)
+    while horizon_us := max(sending.tolist() + receiving.tolist()):
+        affordable = left + (horizon_us - np.maximum.outer(sending, receiving))
+        longest_us = min(affordable.max(axis=0).tolist() + affordable.max(axis=1).tolist())
+        target = np.array(_match(left, affordable, longest_us))
+        cells = row_starts + target
+        length_us = min(affordable.take(cells).tolist()) + math.ceil(waste_us / tick_us) * tick_us
+        sent = np.minimum(left.take(cells), length_us)
+        left.ravel()[cells] -= sent
+        sending -= sent
+        receiving[target] -= sent
         targets.append(target)
         lengths.append(sent)
     return np.array(targets), np.array(lengths)

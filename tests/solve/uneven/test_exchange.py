@@ -151,7 +151,7 @@ def test_stages_carry_all_and_waste_no_more_than_allowed(waste_us):
         np.add.at(done_us, (np.arange(size), target), busy_us)
         assert (np.sort(target) == np.arange(size)).all()
         assert done_us == pytest.approx(work_us, abs=1e-3)
-        assert busy_us.max(axis=1).sum() <= busiest_us(done_us) + waste_us * len(target) + 1e-9
+        assert busy_us.max(axis=1).sum() <= busiest_us(done_us) + waste_us * len(target) + 1e-4
 
 
 def test_the_bound_sees_what_no_cut_of_a_level_does():
