@@ -108,8 +108,10 @@ class Search:
         while standing:
             winner = self._quickest(standing, call)
             assert winner.realization
-            faults = [finding for finding in winner.realization.verify() if not finding.warning]
+            findings = winner.realization.verify()
+            faults = [finding for finding in findings if not finding.warning]
             if not faults:
+                warnings += [finding.message for finding in findings]
                 candidates = [_candidate(trial, winner, standing, call) for trial in trials]
                 candidates.sort(key=lambda c: (not c.outcome.startswith("chosen"), c.time_us or math.inf))
                 return Outcome(winner.realization, candidates, warnings)
