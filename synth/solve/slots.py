@@ -67,8 +67,8 @@ class _Intake:
     def fill(self, patience: int, seed: int = 0) -> Moves:
         """Fills slot after slot. A rank takes no detour while it can still finish in `patience` slots."""
         depth = np.where(self.distance == 0, 0, _ABSENT).astype(np.int32)
-        missing: Ints = (depth > 0).sum(axis=1)
-        ties = np.random.PCG64(seed).random_raw(depth.shape[1]) % np.uint64(1024) / 1024
+        missing = (depth > 0).sum(axis=1)
+        ties = np.asarray(np.random.PCG64(seed).random_raw(depth.shape[1]) % 1024 / 1024)
         slots: list[Moves] = []
         while missing.any():
             taken = []
