@@ -29,8 +29,6 @@ from synth.units import ELEMENT_BYTES, parse_dtype, parse_size
 if TYPE_CHECKING:
     from synth.dsl.loading import Source
 
-_ROOTLESS_TARGETS = ("msccl", "rccl", "msccl-legacy")
-
 
 def plan(
     cluster: Cluster | StrPath,
@@ -126,11 +124,6 @@ def _searched(search: Search, call: Call, algorithm: Source | None) -> Plan:
     schedules = search.schedules(call) if algorithm is None else [_given(search, call, algorithm)]
     outcome = search.run(call, schedules)
     warnings = [*(solver.sketch.warnings if solver.sketch else ()), *outcome.warnings]
-    if solver.kind.rooted and call.target in _ROOTLESS_TARGETS:
-        warnings.append(
-            f"The runtime ignores the root: it runs this plan, whose root is rank {solver.root}, for every "
-            f"{solver.kind} of a matching size. Load it only in a job that uses no other root."
-        )
     winner = outcome.winner
     if cluster.routing == "pinned":
         try:

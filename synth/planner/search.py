@@ -111,7 +111,7 @@ class Search:
             findings = winner.realization.verify()
             faults = [finding for finding in findings if not finding.warning]
             if not faults:
-                warnings += [finding.message for finding in findings]
+                warnings += [finding.message[0].upper() + finding.message[1:] for finding in findings]
                 candidates = [_candidate(trial, winner, standing, call) for trial in trials]
                 candidates.sort(key=lambda c: (not c.outcome.startswith("chosen"), c.time_us or math.inf))
                 return Outcome(winner.realization, candidates, warnings)

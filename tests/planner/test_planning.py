@@ -106,7 +106,7 @@ def test_ideal_plans_come_near_the_optimum():
 
 
 def test_a_rooted_plan_warns_that_the_runtime_ignores_the_root():
-    assert "ignores the root" in synth.plan("ndv4", "broadcast", "1M", root=3).warnings[0]
+    assert "ignores the call's root" in synth.plan("ndv4", "broadcast", "1M", root=3).warnings[0]
     assert not synth.plan("ndv4", "broadcast", "1M", root=3, target="schedule").warnings
 
 
