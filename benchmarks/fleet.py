@@ -15,7 +15,7 @@ from synth.fleet.probe_rounds import plan_probes
 from synth.topology.loading import build
 from synth.topology.schema import Description, Fabric
 
-TRIALS = 200
+TRIALS = 100
 PROBED = {
     "rail-optimized, spray": Fabric(),
     "rail-only, ecmp": Fabric(kind="rail-only", routing="ecmp"),

@@ -39,7 +39,7 @@ class Fault:
 
     @property
     def label(self) -> str:
-        return f"{self.part.name}#{self.part.cable}" if self.part.kind == "cable" else self.part.name
+        return f"{self.part.name}@{self.part.cable}" if self.part.kind == "cable" else self.part.name
 
 
 @dataclass(frozen=True)
@@ -135,9 +135,7 @@ class _Evidence:
 
     def explain(self, least: float) -> dict[Part, float]:
         """Accuses the part that explains most until none is left, then acquits those that others cover."""
-        shares: dict[Part, float] = {}
-        while self._accuse(shares, least):  # a part is refuted until the worse ones in its tests are known
-            pass
+        shares = self._accuse(least)
         for part in [*sorted(shares, key=lambda part: -shares[part])] * 2:
             if part in shares:
                 shares[part], gain = self.fit(part, self.predicted(shares, without=part))
@@ -145,21 +143,29 @@ class _Evidence:
                     del shares[part]
         return shares
 
-    def _accuse(self, shares: dict[Part, float], least: float) -> bool:
-        """Adds to `shares`, and says whether it did. A part is weighed again only when it seems the best."""
-        predicted, known = self.predicted(shares), len(shares)
-        slow = np.flatnonzero(self.ratio < SLOW * predicted)
-        suspects = {part for test in slow.tolist() for part in self.run[test].headroom} - shares.keys()
+    def _accuse(self, least: float) -> dict[Part, float]:
+        """A part is weighed again when it seems the best, or when another fault turns up in its tests."""
+        shares: dict[Part, float] = {}
+        predicted, shelved = self.predicted(shares), set()
+        suspects = self._parts_in(np.flatnonzero(self.ratio < SLOW))
         queue = sorted((-math.inf, _KINDS.index(part.kind), part) for part in suspects)
         while queue:
             _, size, part = heapq.heappop(queue)
             share, gain = self.fit(part, predicted)
-            if gain > least and queue and (-gain, size, part) > queue[0]:
+            if gain <= least:
+                shelved.add(part)
+            elif queue and (-gain, size, part) > queue[0]:
                 heapq.heappush(queue, (-gain, size, part))
-            elif gain > least:
+            else:
                 shares[part] = share
                 predicted = np.minimum(predicted, self.predicted({part: share}))
-        return len(shares) > known
+                for other in shelved & self._parts_in(self.tests[part]):
+                    shelved.remove(other)
+                    heapq.heappush(queue, (-math.inf, _KINDS.index(other.kind), other))
+        return shares
+
+    def _parts_in(self, tests: Ints) -> set[Part]:
+        return {part for test in tests.tolist() for part in self.run[test].headroom}
 
     def own_shares(self, shares: dict[Part, float]) -> dict[Part, float]:
         """Faults multiply in a cluster file, so a NIC on a slow leaf answers only for its own loss."""

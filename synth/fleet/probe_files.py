@@ -17,7 +17,12 @@ from synth.units import parse_rate
 
 _FIRST_PORT = 18515
 _MEASURED = "measured_gbs"
-_GBS_PER_UNIT = {_MEASURED: 1, "measured": 1, "gbs": 1, "rate_gbs": 1, "measured_gbps": 1 / 8, "gbps": 1 / 8}
+_GBS_PER_UNIT = {
+    f"{word}{unit}".lstrip("_"): gbs
+    for word in ("measured", "rate", "bandwidth", "")
+    for unit, gbs in (("_gbs", 1), ("_gbps", 1 / 8), ("", 1))
+    if word or unit
+}
 _FAILURE = re.compile(r"(?i)fail\w*|error|time[d ]*out|dead|down|0+\.?0* ?[a-z]+(/s|ps)")
 
 
@@ -75,8 +80,8 @@ def read_results(path: files.StrPath, tests: Sequence[Row]) -> list[tuple[int, f
     results = []
     for line, cells in _records(path):
         where = f"{path}, line {line}"
-        column = next(name for name in _GBS_PER_UNIT if name in cells)
-        if cells[column] and cells[column].lower() not in ("n/a", "na", "-", "skipped"):
+        column = next((name for name in _GBS_PER_UNIT if cells.get(name)), None)
+        if column and cells[column].lower() not in ("n/a", "na", "-", "skipped"):
             row = _row_of(cells, tests, by_ends, where)
             results.append((row.test - 1, _rate_gbs(cells[column], _GBS_PER_UNIT[column], where)))
     if not results:
@@ -107,7 +112,7 @@ def _command(cluster: Cluster, probe: Probe, test: int) -> str:
         return [*tool, "-d", device, "-p", port, "-D", "5", "-F", "--report_gbits"]
 
     def remote(end: End, via: Sequence[str], words: list[str]) -> str:
-        pin = f'"$PIN_ROUTE" {shlex.quote(shlex.quote(" ".join(via)))} ' if via else ""
+        pin = f'"$PIN_ROUTE" {shlex.quote(shlex.quote(",".join(via)))} ' if via else ""
         return f"ssh -n -- {shlex.quote(end.host)} timeout 30 {pin}{shlex.quote(shlex.join(words))}"
 
     server = remote(probe.dst, _reversed(probe.via), program(probe.dst))
@@ -118,8 +123,8 @@ def _command(cluster: Cluster, probe: Probe, test: int) -> str:
 
 def _reversed(via: Sequence[str]) -> list[str]:
     """The way back. A cable's number stands after the switch that it leads to."""
-    switches, cables = [hop.partition("#")[0] for hop in via], [hop.partition("#")[2] for hop in via]
-    return [f"{s}#{c}" if c else s for s, c in zip(switches[::-1], ["", *cables[::-1]], strict=False)]
+    switches, cables = [hop.partition("@")[0] for hop in via], [hop.partition("@")[2] for hop in via]
+    return [f"{s}@{c}" if c else s for s, c in zip(switches[::-1], ["", *cables[::-1]], strict=False)]
 
 
 def _records(path: files.StrPath) -> list[tuple[int, dict[str, str]]]:

@@ -66,10 +66,12 @@ def _peer_leaves(cluster: Cluster, leaves: _Leaves) -> dict[_Leaf, list[_Leaf]]:
 
 
 def _matching(own: list[End], turn: int) -> list[tuple[End, End]]:
-    """The first half of a leaf's NICs with the second, which turns by a third from one round to the next."""
-    half = len(own) // 2
-    shift = turn * max(1, half // REPEATS) + (turn == 2 and half > 2 * REPEATS)
-    pairs = [(own[i], own[half + (i + shift) % half]) for i in range(half)] if turn < half else []
+    """Half of a leaf's NICs with the other half. The last turn cuts elsewhere, or one half could hide all."""
+    half, cut = len(own) // 2, len(own) // 4 * (turn == REPEATS - 1)
+    own = own[cut:] + own[:cut]
+    others = own[::-1] if cut else own[half:]
+    shift = 0 if cut else turn * max(1, half // REPEATS)
+    pairs = [(own[i], others[(i + shift) % half]) for i in range(half)] if turn < half else []
     return [(a, b) if (i + turn) % 2 == 0 else (b, a) for i, (a, b) in enumerate(pairs) if a.host != b.host]
 
 

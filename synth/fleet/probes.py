@@ -48,7 +48,7 @@ class Part:
 class Probe:
     src: End
     dst: End
-    via: tuple[str, ...]  # under pinned routing: the switches, with `#n` after those reached by cable n
+    via: tuple[str, ...]  # under pinned routing: the switches, with `@n` after those reached by cable n
     links: tuple[str, ...]  # all that it loads, the NICs' own too; no other test of its round may
     expected_gbs: float
     headroom: dict[Part, float]  # how many times the expected rate each part can carry
@@ -115,7 +115,7 @@ def pinned_probe(cluster: Cluster, src: End, dst: End, route: Route, cable: int)
     way_gbs = min([*capacities.values(), _window_gbs(cluster, [lane.link // 2 for lane in route.lanes])])
     for switch, lane in itertools.zip_longest(route.switches[1:], route.lanes):
         count = cable_count(cluster, lane) if lane and switch else 1
-        via += [f"{switch}#{cable % count}" if count > 1 else switch] if switch else []
+        via += [f"{switch}@{cable % count}" if count > 1 else switch] if switch else []
     is_generated = isinstance(network_of(cluster), Generated)
     for switch in route.switches:
         for name in {switch, switch.rpartition("/")[2]} if is_generated else {switch}:

@@ -81,6 +81,7 @@ def test_known_faults_lower_the_expected_rate_and_are_kept():
         ("rails", {"node3/nic1": 0.7, "node7": 0.4, "leaf2": 0.6}),
         ("rails", {"node0/nic0": 0, "node0/nic1": 0, "node0/nic2": 0}),
         ("rail-only", {"node10/nic0": 0.7, "node1/nic0": 0, "node2/nic0": 0.3}),
+        ("rail-only", {"leaf1": 0, "leaf2": 0, "node3": 0.7}),
         ("fat-tree", {"node4/nic2": 0.5}),
         ("pinned", {"leaf5-spine1": 0.7, "leaf6-spine1": 0, "node2/nic2": 0.6}),
         ("pinned", {"spine0": 0.5}),
@@ -123,7 +124,7 @@ def test_one_bad_cable_takes_its_share_of_the_link():
     dead = [any(p.name == "leaf1-spine0" and p.cable == 1 for p in probe.headroom) for probe in probes]
     diagnosis = diagnose(cluster, probes, [(i, p.expected_gbs * (not dead[i])) for i, p in enumerate(probes)])
     assert (accused(diagnosis), diagnosis.description.faults) == (
-        {"leaf1-spine0#1": 0},
+        {"leaf1-spine0@1": 0},
         {"leaf1-spine0": 0.5},
     )
 
