@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -35,6 +36,9 @@ def plan(
     collective: str,
     size: int | str | None = None,
     *,
+    nodes: int | None = None,
+    fabric: str | None = None,
+    ranks: str | Iterable[int] | None = None,
     target: str | None = None,
     dtype: object = "float16",
     in_place: bool | None = None,
@@ -59,8 +63,8 @@ def plan(
     The arguments are the options of `synth plan`; `time_limit` is in seconds. The same arguments always
     give the same plan, unless the time limit or Ctrl-C ends the search: then it is the best so far.
     """
-    machine = loading.cluster(cluster).ideal() if ideal else loading.cluster(cluster)
-    kind = Kind.parse(collective)
+    machine, kind = loading.cluster(cluster, nodes=nodes, fabric=fabric, ranks=ranks), Kind.parse(collective)
+    machine = machine.ideal() if ideal else machine
     max_scratch_bytes = None if max_scratch is None else parse_size(max_scratch, allow_zero=True)
     if kind is Kind.ALLTOALLV:
         _refuse(kind, size=size, root=root, algorithm=algorithm, protocol=protocol, sketch=sketch)
