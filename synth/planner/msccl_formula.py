@@ -52,7 +52,10 @@ def rough_us(rows: Outline, shapes: Shapes, rates: Rates, slice_bytes: Floats) -
     message = _message(rows, shapes, rates, cuts.count * chunk_bytes, transfers, links.wave_us)
     first_us, period_us = _iteration_us(rows, shapes, message, links)
     time_us: Floats = first_us + (iterations - 1) * period_us
-    return time_us * (1 + 0.05 * (grid.stages > 1) * (iterations < 8) + 0.02 * (1 - grid.helpers))
+    held_up = (grid.lag + grid.paced == 0) & (rows.peers.max() > 2)  # a relay stalls those that fan out
+    return time_us * (
+        1 + 0.05 * (grid.stages > 1) * (iterations < 8) + 0.02 * (1 - grid.helpers) + 0.1 * held_up
+    )
 
 
 def _message(
@@ -72,9 +75,9 @@ def _message(
     send_us = np.maximum(fixed_us + store_us, ~far * (rates.transfer_us + wave_us))
     sent_us = np.maximum(send_us, rates.transfer_us + wave_us) + far * sliver * np.minimum(wave_us, store_us)
     receive_us = (fixed_us + copy_us * (1 + operand * adds)) * ~lanes.fused
-    local_us = copies * (rates.local_us + copy_us * (1 + operand * rows.operands))
+    local_us = copies * (rates.local_us + copy_us * (1 + operand * rows.operands) / shapes.grid.parts)
     local_us /= np.where(cuts.lands, 1, np.maximum(cuts.copies * helpers, 1))
-    hosted_us = (1 - helpers) * local_us
+    hosted_us = (1 - helpers) * local_us * np.ceil(shapes.grid.parts / np.maximum(rows.operands, 1))
     busy_us = receive_us + lanes.shared * send_us
 
     arrived_us = np.maximum(sent_us + rates.transfer_us + sliver * copy_us, busy_us) + rates.wait_us

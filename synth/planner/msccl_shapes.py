@@ -26,6 +26,7 @@ _LEAST_SLICE_BYTES = 256
 _VECTOR_BYTES = 16  # the kernels' widest access; chunks that it does not divide take a slower path
 _WHOLE_BYTES = 256 << 10  # a network transfer of up to about a NIC's bytes in flight is never cut up
 _MOST_PACED_RANKS = 64  # pacing takes a pass over the waiting jobs for each tick
+_MOST_PARTED_MOVES = 32  # per rank; with more, whole sums keep the blocks busy
 _SHARINGS = list(Sharing)
 _RELAYS, _ALL = _SHARINGS.index(Sharing.RELAYS), _SHARINGS.index(Sharing.ALL)
 
@@ -39,6 +40,7 @@ class Grid:
     stages: Floats
     lag: Floats
     count: Floats
+    parts: Floats
     sharing: Floats
     buffered: Floats
     packed: Floats
@@ -50,7 +52,7 @@ class Grid:
 
     def parameters(self, row: int, protocol: Protocol) -> Parameters:
         numbers = [int(column[row]) for column in vars(self).values()]
-        values: list[Any] = [*numbers[:5], _SHARINGS[numbers[5]], *map(bool, numbers[6:])]
+        values: list[Any] = [*numbers[:6], _SHARINGS[numbers[6]], *map(bool, numbers[7:])]
         return Parameters(protocol, *values)
 
 
@@ -109,6 +111,7 @@ def _combinations(collective: Collective, rows: Outline, room: Room) -> Grid:
         sorted({1, min(visits, 2), min(visits, 8), -(-visits // (limits.steps - 4))}),
         [1, 3, 0],
         [limits.count, *(count for count in (8, 4, 2, 1) if count < longest)],
+        [1, 4, 8] if (rows.operands > 3).any() and _total(rows, rows.chunks) <= _MOST_PARTED_MOVES else [1],
         range(len(_SHARINGS)),
         range(1 + bool(limits.fuses and (rows.operands > 1).any())),
         range(1 + bool(_scattered(rows).any())),
@@ -122,7 +125,7 @@ def _combinations(collective: Collective, rows: Outline, room: Room) -> Grid:
 def _sensible(collective: Collective, rows: Outline, room: Room, grid: Grid) -> Bools:
     """The combinations that go together, and are not plainly too large."""
     limits, relays, paced = room.limits, grid.sharing == _RELAYS, grid.paced > 0
-    kept: Bools = np.where(relays, (grid.lag == 0) & _rings(rows).any() & ~paced, (grid.lag > 0) | paced)
+    kept: Bools = np.where(relays, (grid.lag == 0) & _relaying(rows).any() & ~paced, (grid.lag > 0) | paced)
     kept &= (grid.lag < 2) | (grid.stages < rows.visits.max()) & (grid.slices > 2) & ~paced
     kept &= ~paced | (grid.stages < 3)
     copies = (grid.buffered + grid.packed > 0) | (collective.kind.reduces and not limits.fuses)
@@ -130,7 +133,10 @@ def _sensible(collective: Collective, rows: Outline, room: Room, grid: Grid) -> 
     gathered_bytes = (rows.chunks * _scattered(rows)).max() * room.call.size_bytes / collective.buffer_chunks
     if 0 < gathered_bytes <= _WHOLE_BYTES and room.call.max_scratch_bytes != 0:
         kept &= (grid.packed > 0) & (grid.slices == 1) & (grid.count == limits.count)
-    kept &= grid.slices * collective.buffer_chunks <= limits.offset + 1
+    chunks = (grid.slices * grid.parts).astype(np.int64) * collective.buffer_chunks
+    parted = ((grid.buffered > 0) | (not limits.fuses)) & (grid.slices <= 8) & (grid.stages == 1) & ~paced
+    kept &= (grid.parts == 1) | parted & (room.call.size_bytes % (chunks * _VECTOR_BYTES) == 0)
+    kept &= chunks <= limits.offset + 1
     runs = np.where(_scattered(rows) & (grid.packed[kept] > 0), np.float32(1), rows.runs)
     messages = _total(rows, np.maximum(runs, rows.chunks / grid.count[kept])) * grid.slices[kept]
     kept[kept] = messages * (2 - relays[kept]) < limits.elements
@@ -143,9 +149,10 @@ def _scattered(rows: Outline) -> Bools:
     return scattered
 
 
-def _rings(rows: Outline) -> Bools:
-    """Where connections look like those of a ring."""
-    rings: Bools = (rows.laps > 1) & (rows.visits > 1.5) & (rows.peers < 3) & (rows.peers > 0)
+def _relaying(rows: Outline) -> Bools:
+    """Where connections are few enough that each may mostly forward what one other delivers."""
+    narrow = rows.repeats.sum() > 1 and rows.peers.max() < 3
+    rings: Bools = (narrow | (rows.laps > 1) & (rows.visits > 1.5)) & (rows.peers < 3) & (rows.peers > 0)
     return rings
 
 
@@ -171,7 +178,9 @@ def _cuts(rows: Outline, grid: Grid, room: Room) -> Cuts:
     whole = np.where(packs, np.float32(1), runs)
     messages = whole * np.ceil(rows.chunks / whole / grid.count)
     lands = (rows.operands > 0) & (packs | (not room.limits.fuses) | (grid.buffered * rows.operands > 1))
-    copies = lands * (2 - 1 / np.maximum(rows.operands, 1)) + (packs & (runs > 1)) * runs / messages
+    copies = (
+        lands * (2 - 1 / np.maximum(rows.operands, 1)) * grid.parts + (packs & (runs > 1)) * runs / messages
+    )
     return Cuts(rows.chunks / messages, messages * grid.slices, lands, copies)
 
 
@@ -182,7 +191,7 @@ def _spread(
     limits, call, depth, one = room.limits, room.call, FIFO_DEPTH[protocol], np.float32(1)
     payloads = call.max_bytes / collective.buffer_chunks / limits.payload_bytes[protocol] / grid.slices
     transfers = np.ceil(cuts.count / np.maximum(np.floor(1 / payloads), 1))
-    relays, roomy = _rings(rows) & (grid.sharing == _RELAYS), 2 * transfers <= depth
+    relays, roomy = _relaying(rows) & (grid.sharing == _RELAYS), 2 * transfers <= depth
     shared = ((grid.sharing == _ALL) | relays) & (transfers <= depth)
     fused = relays & roomy & ~cuts.lands & limits.fuses
     steps = _total(rows, cuts.items * (2 + cuts.copies - fused))
@@ -202,7 +211,9 @@ def _spread(
     width = np.maximum(least, np.ceil(cuts.items / turns - 1e-3))
     rounds = np.where(width > cuts.items, np.ceil(cuts.items * crowding / width), turns * crowding)
 
-    jobs = rows.peers * cuts.items * np.where(cuts.lands, 1 / np.maximum(rows.operands, 1), cuts.copies)
+    jobs = (
+        rows.peers * cuts.items * np.where(cuts.lands, grid.parts / np.maximum(rows.operands, 1), cuts.copies)
+    )
     helpers = np.clip(np.floor(level * rows.peers * helping), 1, np.maximum(jobs, 1)) * (helping > 0)
     helper_rounds = np.ceil(jobs / np.maximum(helpers, 1) - 1e-3) * grid.helpers
     blocks = _total(rows, ends * width) + np.maximum((rows.repeats * helpers).sum(axis=(0, 1)), least_helpers)

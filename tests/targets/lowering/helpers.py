@@ -14,7 +14,7 @@ KINDS = [kind for kind in Kind if kind is not Kind.ALLTOALLV]
 
 def lower(schedule, parameters=None, *, per_node=8, multiprocessors=108, size_bytes=None, **call):
     parameters = parameters or Parameters()
-    size_bytes = size_bytes or schedule.collective.buffer_chunks * parameters.slices * 1024
+    size_bytes = size_bytes or schedule.collective.buffer_chunks * parameters.slices * parameters.parts * 1024
     call = {"target": "msccl", "min_bytes": size_bytes, "max_bytes": 2 * size_bytes - 1, **call}
     room = Room(Call(size_bytes=size_bytes, **call), multiprocessors)
     return Lowerer(schedule, lambda a, b: a // per_node != b // per_node).lower(parameters, room)
@@ -38,6 +38,7 @@ def random_parameters(rng):
         stages=pick(1, 2, 64),
         lag=pick(0, 1, 3),
         paced=pick(False, True),
+        parts=pick(1, 1, 1, 2),
         count=pick(1, 2, 71),
         sharing=pick(*Sharing),
         buffered=pick(False, True),

@@ -84,7 +84,7 @@ def test_any_schedule_lowered_any_way_verifies(kind, target):
             target=target,
             in_place=bool(rng.integers(2)) and (kind, target) != (Kind.ALLTOALL, "msccl-legacy"),
             per_node=int(rng.integers(1, 4)),
-            size_bytes=schedule.collective.buffer_chunks * parameters.slices * chunk_bytes,
+            size_bytes=schedule.collective.buffer_chunks * parameters.slices * parameters.parts * chunk_bytes,
         )
 
 

@@ -1,4 +1,4 @@
-"""Renumbers an allreduce's chunks, which may lie anywhere in the buffer, so that transfers are contiguous."""
+"""The same schedule with other chunk numbers."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from synth.schedule import Moves, Schedule
 
 
 def renumbered(schedule: Schedule) -> Schedule:
-    """A symmetric schedule lists the shifts of one route together. The routes of one shift may be more alike."""
+    """An allreduce's chunks may lie anywhere in the buffer, so take the order with the fewest runs.
+
+    A symmetric schedule lists the shifts of one route together. The routes of one shift may be more alike.
+    """
     collective, order = schedule.collective, schedule.symmetry.order
     if collective.kind is not Kind.ALLREDUCE or order in (1, collective.split):
         return schedule
@@ -22,6 +25,16 @@ def renumbered(schedule: Schedule) -> Schedule:
         return schedule
     moves = schedule.expanded.moves
     return replace(schedule.expanded, moves=replace(moves, chunk=transposed[moves.chunk]))
+
+
+def refined(schedule: Schedule, parts: int) -> Schedule:
+    """Each chunk as so many neighbouring ones, which travel together."""
+    if parts == 1:
+        return schedule
+    step, src, dst, chunk, reduces = (column[:, None] for column in schedule.expanded.moves.columns)
+    moves = Moves.of(step, src, dst, chunk * parts + np.arange(parts), reduces)
+    collective = replace(schedule.collective, split=schedule.collective.split * parts)
+    return Schedule.whole(schedule.algorithm, collective, moves)
 
 
 def _runs(moves: Moves, number: Ints) -> int:

@@ -38,6 +38,7 @@ class Parameters:
     stages: Positive = 1  # the steps between two ranks form up to this many groups, on separate blocks
     lag: Annotated[int, Meta(ge=0, le=64)] = 1  # rounds of slices that a step runs ahead of the next
     count: Positive = 71  # the most chunks in one step
+    parts: Annotated[int, Meta(ge=1, le=64)] = 1  # a slice is summed in this many parts, by as many blocks
     sharing: Sharing = Sharing.NONE
     buffered: bool = False  # several arriving operands land in scratch and are summed in one pass
     packed: bool = False  # a transfer over the network is copied together, to travel as one message

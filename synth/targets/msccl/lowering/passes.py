@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from synth.schedule import Schedule
 from synth.targets.msccl.limits import LIMITS, size_ratio
 from synth.targets.msccl.lowering.lanes import Lanes, find_mates, find_stages, open_lanes
 from synth.targets.msccl.lowering.layout import Far, lay_out, pack
-from synth.targets.msccl.lowering.numbering import renumbered
+from synth.targets.msccl.lowering.numbering import refined, renumbered
 from synth.targets.msccl.lowering.ordering import Ends, find_waits, fuse, order_ends
 from synth.targets.msccl.lowering.parameters import Parameters, Room
 from synth.targets.msccl.lowering.steps import drop_unused_scratch, write_steps
@@ -20,7 +21,7 @@ from synth.targets.msccl.lowering.tasks import Runs, Tasks, cut_tasks, find_runs
 from synth.targets.msccl.lowering.timetable import make_timetable
 from synth.targets.msccl.lowering.values import add_buffered_sums, add_chained_sums, place
 from synth.targets.msccl.program import NONE, Blocks, Program, Steps
-from synth.targets.versions import Versions, trace
+from synth.targets.versions import trace
 
 
 class Lowerer:
@@ -28,16 +29,18 @@ class Lowerer:
 
     def __init__(self, schedule: Schedule, far: Far) -> None:
         self.schedule, self._far = renumbered(schedule), far
-        self._runs: dict[object, Runs] = {}
-        self._tasks: dict[object, Tasks] = {}
+        self._versions = cache(lambda parts: trace(refined(self.schedule, parts)))
+        self._runs, self._tasks = cache(self._find_runs), cache(cut_tasks)
 
     def lower(self, parameters: Parameters, room: Room) -> Program:
         """The program, or a `LimitError`."""
         call, collective, slices = room.call, self.schedule.collective, parameters.slices
+        collective = replace(collective, split=collective.split * parameters.parts)
         chunks = collective.buffer_chunks * slices
         room.require_chunks(chunks)
         room.require_iterations(chunks, parameters.protocol)
-        blocks, steps, scratch = _arrange(self._cut(parameters, room), collective, parameters, room)
+        tasks = self._cut(collective, parameters, room)
+        blocks, steps, scratch = _arrange(tasks, collective, parameters, room)
         room.require_scratch(int(scratch.max()), chunks)
         lengths = np.array([collective.input_chunks, collective.output_chunks]) * slices
         return Program(
@@ -58,23 +61,17 @@ class Lowerer:
             root=collective.root,
         )
 
-    @cached_property
-    def _versions(self) -> Versions:
-        return trace(self.schedule)
-
-    def _cut(self, parameters: Parameters, room: Room) -> Tasks:
-        collective = self.schedule.collective
+    def _cut(self, collective: Collective, parameters: Parameters, room: Room) -> Tasks:
         seam = collective.split if parameters.slices > 1 and collective.kind.shared_out else 0
-        key = (room.call.target, room.call.in_place, seam, parameters.buffered, parameters.packed)
-        count = min(parameters.count, room.limits.count)
-        if key not in self._runs:
-            self._runs[key] = self._find_runs(*key)
-        if (key, count) not in self._tasks:
-            self._tasks[key, count] = cut_tasks(self._runs[key], count)
-        return self._tasks[key, count]
+        call, parts = room.call, parameters.parts
+        runs = self._runs(call.target, call.in_place, parts, seam, parameters.buffered, parameters.packed)
+        count = min(parameters.count * parts, room.limits.count)
+        return self._tasks(runs, count, count if parts == 1 else 1)
 
-    def _find_runs(self, target: str, in_place: bool, seam: int, buffered: bool, packed: bool) -> Runs:
-        versions, limits = self._versions, LIMITS[target]
+    def _find_runs(
+        self, target: str, in_place: bool, parts: int, seam: int, buffered: bool, packed: bool
+    ) -> Runs:
+        versions, limits = self._versions(parts), LIMITS[target]
         sums = versions.operands > 0
         lands = versions.ordered | (buffered & (versions.operands > 1)) | (not limits.fuses)
         if packed:

@@ -106,9 +106,11 @@ def find_runs(values: Values, final: Bools, seam: int) -> Runs:
     return Runs(values, row, np.diff(np.flatnonzero(~joins), append=len(row)), passing)
 
 
-def cut_tasks(runs: Runs, most: int) -> Tasks:
+def cut_tasks(runs: Runs, most: int, most_summed: int) -> Tasks:
     """Cut each run evenly into tasks of at `most` so many chunks, and find what each waits for."""
-    values, pieces = runs.values, -(-runs.length // most)
+    values = runs.values
+    summing = values.phase[runs.row[np.cumsum(runs.length) - runs.length]] >= SUM
+    pieces = -(-runs.length // np.where(summing, most_summed, most))
     length, piece, parts = np.repeat(runs.length, pieces), positions_within(pieces), np.repeat(pieces, pieces)
     count = length * (piece + 1) // parts - length * piece // parts
     start = np.cumsum(count) - count
