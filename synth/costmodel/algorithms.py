@@ -62,7 +62,7 @@ class Run:
 
     def channels(self, shares: int = 1) -> Floats:
         wanted = KNOT_BYTES / (_CHANNEL_BYTES[self.rates.protocol] * shares)
-        channels: Floats = np.clip(wanted, 1, self.shape.channels(self.cluster))
+        channels: Floats = np.clip(wanted, 1, self.shape.channels)
         return channels
 
     def near_us(self, volume: float) -> Floats:
@@ -82,7 +82,9 @@ class Run:
         channel_us = channel_bytes * self.rail_us_per_byte + count * self.message_us
         windows = np.maximum(count / FIFO_DEPTH[rates.protocol], channel_bytes / shape.window_bytes)
         round_trip_us = shape.round_trip_us + 2 * rates.hop_us[LinkKind.NETWORK]
-        return np.maximum(channel_us * np.maximum(channels / shape.rails, 1), (windows - 1) * round_trip_us)
+        rail_us = channel_us * np.maximum(channels / shape.rails, 1)
+        time_us: Floats = np.maximum(rail_us, (windows - 1) * round_trip_us)
+        return time_us
 
     @property
     def message_us(self) -> float:
@@ -101,7 +103,9 @@ class Run:
             * (slot_bytes if simple else np.minimum(slot_bytes, least_bytes))
             * self.block_us_per_byte
         )
-        return near_us + far_hops * slot_bytes * (self.block_us_per_byte + self.rail_us_per_byte)
+        far_us = far_hops * slot_bytes * (self.block_us_per_byte + self.rail_us_per_byte)
+        time_us: Floats = near_us + far_us
+        return time_us
 
 
 def algorithm_term(algorithm: str, run: Run, kind: Kind) -> Term:

@@ -84,6 +84,7 @@ class _Run:
 
     def add(self, size_bytes: int, in_place: bool, time_us: float, check: str, dtype: str) -> None:
         if not (0 < size_bytes <= MAX_SIZE_BYTES and 0 < time_us < math.inf):
+            self.dropped += size_bytes != 0
             return
         if check.upper() not in ("N/A", ""):
             self.checked.add(in_place)
@@ -102,7 +103,7 @@ def read_logs(path: StrPath, ranks: int, kind: Kind | None = None) -> list[Log]:
     settles what these leave open, and passes over other runs; so are tests that are no collective.
     """
     lines = [_COLOUR.sub("", line[:_MAX_LINE]) for line in read_text(path).split("\n")]
-    runs = [run for run in (*_table_runs(lines), *_csv_runs(lines, path)) if run.has_timings]
+    runs = [run for run in list(_csv_runs(lines, path)) or _table_runs(lines) if run.has_timings]
     if not runs:
         raise InputError(
             f"{path} has no rows of results. Give the whole output of a test such as all_reduce_perf."
@@ -192,14 +193,18 @@ def _csv_runs(lines: list[str], path: StrPath) -> Iterator[_Run]:
         if heading := re.search(r"\bsize(?:_bytes)?\W{0,2}?([,;\t]).*\btime(?:_us)?\b", line, re.IGNORECASE):
             delimiter = heading[1]
             names = [re.sub(r"_bytes|_us", "", name.lower()) for name in _fields(line, delimiter)]
-        elif names and len(fields := _fields(line, delimiter)) >= len(names) > 1 and any(fields):
+        elif len(fields := _fields(line, delimiter) if names else []) >= len(names) > 1:
             fields = [text.replace(",", ".") for text in fields]
             cells = dict(zip(names[::-1], fields[::-1], strict=False))
             try:
                 test = fields[names.index("collective")] if "collective" in names else None
-                ranks = int(cells["ranks"]) * int(cells.get("gpusperrank", 1)) if "ranks" in names else None
+                ranks = (
+                    int(float(cells["ranks"]) * float(cells.get("gpusperrank", 1)))
+                    if "ranks" in names
+                    else None
+                )
                 run = runs.setdefault((test, ranks), _Run(test=test, ranks=ranks))
-                in_place = cells.get("inplace", "0").lower() in ("1", "true")
+                in_place = cells.get("inplace", "0").lower() in ("1", "1.0", "true")
                 size_bytes, time_us = int(float(cells["size"])), float(cells["time"])
                 run.add(size_bytes, in_place, time_us, cells.get("#wrong", ""), cells.get("type", ""))
             except (ValueError, KeyError, OverflowError) as error:
@@ -210,7 +215,9 @@ def _csv_runs(lines: list[str], path: StrPath) -> Iterator[_Run]:
 
 
 def _fields(line: str, delimiter: str) -> list[str]:
-    return [text.strip() for text in next(csv.reader([line.replace("\0", "")], delimiter=delimiter), [])]
+    """Without the empty cells that a spreadsheet adds at the end."""
+    reader = csv.reader([line.replace("\0", "").rstrip(f"{delimiter} ")], delimiter=delimiter)
+    return [text.strip() for text in next(reader, [])]
 
 
 def _ranks(run: _Run) -> int | None:

@@ -52,19 +52,16 @@ def price(cluster: Cluster, layout: Layout, launch: str = "stream") -> Curve:
     link, queued_us = _busiest_link(cluster, layout, rates, took, flow_transfers, clocks)
     memory, (window, window_term) = _memory(layout, rates), _window(layout, rates, flow_transfers)
     first_us = clocks.block_free.max(axis=0, initial=0) + queued_us
-    first_us = np.maximum.accumulate(np.maximum(first_us, first_us[0] + memory.time_us))
+    first_us = np.maximum.accumulate(np.maximum(first_us, memory.time_us))
     second_us, third_us = further_iterations(layout, costs, clocks)
 
     resources = [link, memory, window, _busiest_block(layout, took)]
     period_us = max(third_us, *(float(busy.time_us[-1]) for busy in resources))
     named = (busy.name for busy in resources if busy.time_us[-1] >= _NAMED_FROM * period_us)
     full_bytes = work.payload_bytes * program.buffer_length
-    chain = Term(
-        next(named, "steps that wait for each other"),
-        np.append(_KNOTS, 2) * full_bytes,
-        np.append(first_us, first_us[-1] + max(second_us, period_us)),
-        period_us / full_bytes,
-    )
+    knots, chain_us = _with_corners(first_us, first_us[-1] + max(second_us, period_us), link.time_us)
+    name = next(named, "steps that wait for each other")
+    chain = Term(name, knots * full_bytes, chain_us, period_us / full_bytes)
     names = link_constants(np.unique(work.routes.paths.kind).tolist(), work.routes.queue_pairs)
     names += ["block.wait_us"] * bool(np.any(layout.releaser >= 0))
     assumed = assumed_among(cluster, names + kernel_constants(program.protocol, launch))
@@ -74,6 +71,22 @@ def price(cluster: Cluster, layout: Layout, launch: str = "stream") -> Curve:
 def program_launch_us(cluster: Cluster, program: Program, launch: str) -> float:
     blocks = int(np.diff(program.first_block).max(initial=0))
     return launch_us(cluster, launch) + blocks * cluster.constant("launch.block_us")
+
+
+def _with_corners(first_us: Floats, two_iterations_us: float, link_us: Floats) -> tuple[Floats, Floats]:
+    """Knots and times, with one more between each two.
+
+    Where one limit takes over from another, the time has a corner that a straight line would cut. So each
+    new knot lies on the higher of the two neighbouring lines, continued.
+    """
+    knots, times_us = np.append(_KNOTS, 2), np.append(first_us, two_iterations_us)
+    slopes, middles = np.diff(times_us) / np.diff(knots), _KNOTS[2:] / 2
+    from_left_us = times_us[1:-2] + slopes[:-2] * (middles - knots[1:-2])
+    from_right_us = times_us[2:-1] + slopes[2:] * (middles - knots[2:-1])
+    corners_us = np.max([from_left_us, from_right_us, np.interp(middles, _KNOTS, link_us)], axis=0)
+    corners_us = np.minimum(corners_us, np.interp(middles, knots, times_us))
+    places = np.arange(2, len(_KNOTS))
+    return np.insert(knots, places, middles), np.insert(times_us, places, corners_us)
 
 
 def _busiest_link(

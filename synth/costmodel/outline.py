@@ -32,6 +32,7 @@ class Outline:
     ranks: int
     domains: int
     rails: int  # that a domain can send on
+    channels: float  # of a large call
     near_kind: int
     near_latency_us: float
     near_gbs: float  # of all rings together
@@ -44,10 +45,6 @@ class Outline:
     @property
     def per_domain(self) -> int:
         return -(-self.ranks // self.domains)
-
-    def channels(self, cluster: Cluster) -> float:
-        most = cluster.constant("nccl.channels")
-        return min(most, _CHANNELS_PER_RAIL * self.rails) if self.domains > 1 else most
 
 
 def outline(cluster: Cluster, kind: Kind, queue_pairs: int = 1, root: int = 0) -> Outline:
@@ -72,6 +69,7 @@ def outline(cluster: Cluster, kind: Kind, queue_pairs: int = 1, root: int = 0) -
         cluster.ranks,
         len(sizes),
         rails,
+        far.channels if len(sizes) > 1 else cluster.constant("nccl.channels"),
         near_kind,
         near_latency_us,
         near_gbs,
@@ -97,9 +95,13 @@ class _Far:
         domains = self.domain.max()
         return [level for level in self.cluster.levels if domains and level.group.max() <= domains]
 
+    @property
+    def channels(self) -> float:
+        return min(self.cluster.constant("nccl.channels"), _CHANNELS_PER_RAIL * self.rails)
+
     def ring_gbs(self) -> float:
         """A ring enters each group once."""
-        rates = (self.capacity_gbs(level, np.array(2.0 * self.rails)).min() for level in self.levels)
+        rates = (self.capacity_gbs(level, np.array(self.channels)).min() for level in self.levels)
         return float(min(rates, default=np.inf))
 
     def direct_gbs(self, kind: Kind, root: int) -> float:
@@ -109,7 +111,7 @@ class _Far:
             pairs = inside * (ranks - inside)
             if kind.rooted:
                 pairs = np.where(np.arange(len(inside)) == level.group[root], ranks - inside, inside)
-            capacity_gbs = self.capacity_gbs(level, np.maximum(pairs / self.rails, 2.0 * self.rails))
+            capacity_gbs = self.capacity_gbs(level, np.maximum(pairs / self.rails, self.channels))
             if kind is Kind.GATHER and level is self.levels[0]:
                 capacity_gbs[level.group[root]] /= self.rails  # all of it arrives on the root's own rail
             rate_gbs = min(rate_gbs, float((capacity_gbs * ranks / pairs).min()))
@@ -125,7 +127,9 @@ class _Far:
         if cluster.routing == "ecmp" and (level is not innermost or planes > 1):
             lanes = np.maximum(level.capacity_gbs / innermost.capacity_gbs.max() * self.rails * planes, 1)
             mean = connections * self.queue_pairs / lanes
-            fullest = np.clip(fullest_lane(mean, float(lanes.sum())), 1, mean * lanes)
+            fullest = np.clip(
+                fullest_lane(mean, float(lanes.sum())), 1, mean * (planes if level is innermost else lanes)
+            )
             capacity_gbs = capacity_gbs * np.minimum(mean / fullest, 1)
         return capacity_gbs
 

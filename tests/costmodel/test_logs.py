@@ -57,7 +57,15 @@ def test_a_row_that_failed_its_check_is_dropped(read):
     assert (log.rows, log.dropped, log.launch) == (ROWS[1:], 1, "graph")
 
 
-@pytest.mark.parametrize("text", [CSV, CSV.replace(",", ";").replace(".", ",")])
+@pytest.mark.parametrize(
+    "text",
+    [
+        CSV,
+        CSV.replace(",", ";").replace(".", ","),
+        CSV.replace("#wrong", "#wrong,"),
+        CSV.replace(",", "\t").replace('"', ""),
+    ],
+)
 def test_csv(read, text):
     (log,) = read(text)
     assert (log.kind, log.rows, log.dropped) == (Kind.ALLGATHER, (Row(4096, False, 72.5),), 1)
