@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+from _sweeps import _with_host
 from measure import print_table
 
 import synth
@@ -13,6 +14,7 @@ from synth.costmodel.msccl import analyse
 from synth.kinds import TUNED_KINDS
 from synth.targets.msccl.program import RECEIVES, SENDS
 from synth.targets.msccl.reader import read_program
+from synth.topology.schema import Description
 from synth.units import format_size
 
 GIB = 1 << 30
@@ -55,7 +57,7 @@ def against_hand_tuned(data):
         for path in sorted(data.glob(pattern)):
             theirs = read_program(path, target)
             nodes = theirs.ranks // synth.cluster(sku).ranks
-            curve = analyse(synth.cluster(sku, nodes=nodes), theirs)
+            curve = analyse(machine(sku, nodes), theirs)
             sizes = sizes_of(theirs)
             ratios = [
                 ours_us(sku, nodes, target, theirs.kind, theirs.in_place, s) / curve.time_us(s) for s in sizes
@@ -73,11 +75,14 @@ def sizes_of(program):
     return sorted({low, high, *(4**power for power in range(16) if low < 4**power < high)})
 
 
+def machine(sku, nodes):
+    """The plan for MI250 sends across PCIe, which the catalogue leaves out."""
+    return synth.cluster(Description(node=_with_host(sku) if sku == "mi250" else sku, nodes=nodes))
+
+
 @cache
 def ours_us(sku, nodes, target, kind, in_place, size_bytes):
-    return synth.plan(
-        synth.cluster(sku, nodes=nodes), kind, size_bytes, target=target, in_place=in_place
-    ).time_us
+    return synth.plan(machine(sku, nodes), kind, size_bytes, target=target, in_place=in_place).time_us
 
 
 def main():

@@ -21,13 +21,14 @@ from synth.planner.msccl_outline import Outline, link_kinds, outline
 from synth.schedule import Schedule
 from synth.targets.call import Call, Protocol
 from synth.targets.msccl.limits import FIFO_DEPTH, LIMITS
-from synth.targets.msccl.lowering import Lowerer, Parameters, Room, Sharing
-from synth.targets.msccl.program import Buffer
+from synth.targets.msccl.lowering import Lowerer, Parameters, Room, Sharing, is_small
+from synth.targets.msccl.program import Buffer, Program
 from synth.targets.msccl.verifier import verify_program
 from synth.targets.msccl.writer import write_program
 from synth.topology.model import Cluster, LinkKind
 
 _MISFITS = 8  # guesses that may turn out not to fit, before the frugal lowerings are tried
+_STEPS_OF_A_TRY, _STEPS_OF_OVERHEAD = 8000, 2000
 
 
 def max_peers(cluster: Cluster, call: Call) -> int | None:
@@ -44,23 +45,13 @@ def realizations(cluster: Cluster, schedule: Schedule, call: Call, tries: int) -
     subject, room = _subject(cluster, schedule), Room(call, cluster.gpu.multiprocessors)
     protocols = subject.protocols(room)
     subject.check(room)
-    waiting = []
-    if len(schedule.moves):
-        waiting = guesses(cluster, schedule.collective, subject.outline, room, protocols)
-    priced: dict[Guess, float] = {}
-    misfits = 0
-    while len(priced) < tries and misfits < _MISFITS and (guess := most_promising(waiting, priced)):
-        waiting.remove(guess)
-        try:
-            realization = subject.realize(guess.parameters, room)
-        except LimitError as refusal:
-            misfits += 1
-            waiting = [other for other in waiting if not other.would_share(refusal, guess, misfits)]
-            continue
-        priced[guess] = float(realization.curve.time_us(call.size_bytes))
-        yield realization
-    if not priced:
-        yield _frugal(subject, room, protocols)
+    attempts = _attempts(subject, room, protocols)
+    for done in range(tries):
+        batch = _one_try(attempts)
+        if batch:
+            yield min(batch, key=lambda realization: float(realization.curve.time_us(call.size_bytes)))
+        elif not done:
+            yield _frugal(subject, room, protocols)
 
 
 def realize(cluster: Cluster, schedule: Schedule, call: Call, lowering: Lowering) -> Realization:
@@ -73,6 +64,37 @@ def realize(cluster: Cluster, schedule: Schedule, call: Call, lowering: Lowering
     subject.protocols(room)
     subject.check(room)
     return subject.realize(parameters, room)
+
+
+def _attempts(subject: _Subject, room: Room, protocols: list[Protocol]) -> Iterator[Realization]:
+    """The guesses that fit, for as long as one may still beat those before it."""
+    if not len(subject.schedule.moves):
+        return
+    waiting = guesses(subject.cluster, subject.schedule.collective, subject.outline, room, protocols)
+    priced: dict[Guess, float] = {}
+    misfits = 0
+    while misfits < _MISFITS and (guess := most_promising(waiting, priced)):
+        waiting.remove(guess)
+        try:
+            realization = subject.realize(guess.parameters, room)
+        except LimitError as refusal:
+            misfits += 1
+            waiting = [other for other in waiting if not other.would_share(refusal, guess, misfits)]
+            continue
+        priced[guess] = float(realization.curve.time_us(room.call.size_bytes))
+        yield realization
+
+
+def _one_try(attempts: Iterator[Realization]) -> list[Realization]:
+    """Small programs are so quick to make that one try covers several."""
+    batch, work = [], 0
+    for realization in attempts:
+        assert isinstance(realization.program, Program)
+        batch.append(realization)
+        work += len(realization.program.steps) + _STEPS_OF_OVERHEAD
+        if work >= _STEPS_OF_A_TRY:
+            break
+    return batch
 
 
 def _frugal(subject: _Subject, room: Room, protocols: list[Protocol]) -> Realization:
@@ -104,7 +126,8 @@ class _Subject:
 
     @cached_property
     def lowerer(self) -> Lowerer:
-        return Lowerer(self.schedule, lambda src, dst: link_kinds(self.cluster, src, dst) == LinkKind.NETWORK)
+        cluster = self.cluster  # a closure over `self` would keep a large schedule's arrays alive
+        return Lowerer(self.schedule, lambda src, dst: link_kinds(cluster, src, dst) == LinkKind.NETWORK)
 
     @cached_property
     def outline(self) -> Outline:
@@ -170,5 +193,4 @@ _remembered_subject = lru_cache(maxsize=16)(_Subject)
 
 def _subject(cluster: Cluster, schedule: Schedule) -> _Subject:
     """Sweeps over sizes lower the same schedules again and again. Large ones are not worth their memory."""
-    small = len(schedule.moves) * schedule.symmetry.order <= 1 << 16
-    return (_remembered_subject if small else _Subject)(cluster, schedule)
+    return (_remembered_subject if is_small(schedule) else _Subject)(cluster, schedule)

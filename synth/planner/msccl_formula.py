@@ -53,9 +53,8 @@ def rough_us(rows: Outline, shapes: Shapes, rates: Rates, slice_bytes: Floats) -
     first_us, period_us = _iteration_us(rows, shapes, message, links)
     time_us: Floats = first_us + (iterations - 1) * period_us
     held_up = (grid.lag + grid.paced == 0) & (rows.peers.max() > 2)  # a relay stalls those that fan out
-    return time_us * (
-        1 + 0.05 * (grid.stages > 1) * (iterations < 8) + 0.02 * (1 - grid.helpers) + 0.1 * held_up
-    )
+    idle = (grid.stages > 1) & (iterations < 8)  # a stage's blocks have no work at the start or the end
+    return time_us * (1 + 0.1 * held_up + 0.05 * idle)
 
 
 def _message(
@@ -86,7 +85,9 @@ def _message(
     arrived_us += 1.3 * (adds * (rows.operands - 1)) * (receive_us + rates.wait_us)
     stalled_us = arrived_us * (lanes.shared & ~lanes.fused) / (1 + np.float32(0.5) * lanes.patient)
     round_us = np.maximum(np.maximum(busy_us + hosted_us, stalled_us), np.maximum(send_us, acknowledged_us))
-    crossing_us = arrived_us + local_us + hosted_us + copies * np.float32(rates.wait_us)
+    crossing_us = (
+        arrived_us + local_us + hosted_us * (lanes.width < cuts.items) + copies * np.float32(rates.wait_us)
+    )
     present = rows.peers > 0
     return _Message(crossing_us * present, round_us * present, local_us * present)
 
@@ -111,13 +112,17 @@ def _iteration_us(rows: Outline, shapes: Shapes, message: _Message, links: _Link
     wave_us = np.where(lag > 0, 1.5 * lap_us / np.maximum(lag, 1), chain_us / lanes.groups)
     waiting_us = (coupled & (grid.paced == 0)) * (waves - 1) * wave_us
     in_chain = np.where(coupled, np.minimum(rows.visits / lanes.groups, rows.laps), np.float32(1))
-    lane_rest_us = np.maximum(lane_us - message.round_us * in_chain, helper_us - message.local_us)
+    lane_rest_us = np.maximum(
+        lane_us - np.minimum(message.round_us, message.crossing_us) * in_chain, helper_us - message.local_us
+    )
     rest_us = np.maximum(lane_rest_us, waiting_us).max(axis=(0, 1))
 
     # Steps act partly as barriers, and each lasts as long as its own busiest link.
     uneven_us = (rows.repeats * links.step_us).sum(axis=0) - links.total_us
     barriers = np.where(grid.paced > 0, 0.2, 1 / waves.max(axis=0))
-    done_us = (rows.repeats * links.wave_us * (message.crossing_us == longest_us)).sum(axis=0)
+    done_us = (
+        rows.repeats * np.minimum(links.wave_us, longest_us) * (message.crossing_us == longest_us)
+    ).sum(axis=0)
     rest_us = np.maximum(rest_us, (links.total_us + uneven_us * barriers - done_us).max(axis=0))
     drained_us = (coupled * (chain_us / lanes.groups + rest_us)).max(axis=(0, 1))
     return np.maximum(chain_us + rest_us, period_us), np.maximum(period_us, drained_us)

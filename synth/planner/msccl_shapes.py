@@ -108,7 +108,7 @@ def _combinations(collective: Collective, rows: Outline, room: Room) -> Grid:
     axes = (
         _slice_counts(room.call.size_bytes // collective.buffer_chunks, ELEMENT_BYTES[room.call.dtype]),
         [max(1, room.blocks * eighths // 8) for eighths in (8, 5, 3)],
-        sorted({1, min(visits, 2), min(visits, 8), -(-visits // (limits.steps - 4))}),
+        sorted({1, min(visits, 2), min(visits, 8), _least_stages(rows, room)}),
         [1, 3, 0],
         [limits.count, *(count for count in (8, 4, 2, 1) if count < longest)],
         [1, 4, 8] if (rows.operands > 3).any() and _total(rows, rows.chunks) <= _MOST_PARTED_MOVES else [1],
@@ -128,6 +128,7 @@ def _sensible(collective: Collective, rows: Outline, room: Room, grid: Grid) -> 
     kept: Bools = np.where(relays, (grid.lag == 0) & _relaying(rows).any() & ~paced, (grid.lag > 0) | paced)
     kept &= (grid.lag < 2) | (grid.stages < rows.visits.max()) & (grid.slices > 2) & ~paced
     kept &= ~paced | (grid.stages < 3)
+    kept &= ~relays | (grid.stages == _least_stages(rows, room))
     copies = (grid.buffered + grid.packed > 0) | (collective.kind.reduces and not limits.fuses)
     kept &= (grid.helpers > 0) | copies | (grid.sharing == _ALL)
     gathered_bytes = (rows.chunks * _scattered(rows)).max() * room.call.size_bytes / collective.buffer_chunks
@@ -141,6 +142,11 @@ def _sensible(collective: Collective, rows: Outline, room: Room, grid: Grid) -> 
     messages = _total(rows, np.maximum(runs, rows.chunks / grid.count[kept])) * grid.slices[kept]
     kept[kept] = messages * (2 - relays[kept]) < limits.elements
     return kept
+
+
+def _least_stages(rows: Outline, room: Room) -> int:
+    """With fewer, the steps of one slice would overfill a block that relays them."""
+    return int(np.ceil(rows.visits.max() / (room.limits.steps - 4)))
 
 
 def _scattered(rows: Outline) -> Bools:

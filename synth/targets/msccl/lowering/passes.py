@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 
 from synth.arrays import Ints
 from synth.collective import Collective
 from synth.schedule import Schedule
-from synth.targets.msccl.limits import LIMITS, size_ratio
+from synth.targets.msccl.limits import size_ratio
 from synth.targets.msccl.lowering.lanes import Lanes, find_mates, find_stages, open_lanes
 from synth.targets.msccl.lowering.layout import Far, lay_out, pack
 from synth.targets.msccl.lowering.numbering import refined, renumbered
@@ -21,7 +20,12 @@ from synth.targets.msccl.lowering.tasks import Runs, Tasks, cut_tasks, find_runs
 from synth.targets.msccl.lowering.timetable import make_timetable
 from synth.targets.msccl.lowering.values import add_buffered_sums, add_chained_sums, place
 from synth.targets.msccl.program import NONE, Blocks, Program, Steps
-from synth.targets.versions import trace
+from synth.targets.versions import Versions, trace
+
+
+def is_small(schedule: Schedule) -> bool:
+    """Whether its passes are worth the memory that keeping them takes."""
+    return len(schedule.moves) * schedule.symmetry.order <= 1 << 15
 
 
 class Lowerer:
@@ -29,8 +33,8 @@ class Lowerer:
 
     def __init__(self, schedule: Schedule, far: Far) -> None:
         self.schedule, self._far = renumbered(schedule), far
-        self._versions = cache(lambda parts: trace(refined(self.schedule, parts)))
-        self._runs, self._tasks = cache(self._find_runs), cache(cut_tasks)
+        self._versions: dict[int, Versions] = {}
+        self._tasks: dict[object, Tasks] = {}
 
     def lower(self, parameters: Parameters, room: Room) -> Program:
         """The program, or a `LimitError`."""
@@ -39,7 +43,7 @@ class Lowerer:
         chunks = collective.buffer_chunks * slices
         room.require_chunks(chunks)
         room.require_iterations(chunks, parameters.protocol)
-        tasks = self._cut(collective, parameters, room)
+        tasks = self._cut(parameters, room)
         blocks, steps, scratch = _arrange(tasks, collective, parameters, room)
         room.require_scratch(int(scratch.max()), chunks)
         lengths = np.array([collective.input_chunks, collective.output_chunks]) * slices
@@ -61,28 +65,33 @@ class Lowerer:
             root=collective.root,
         )
 
-    def _cut(self, collective: Collective, parameters: Parameters, room: Room) -> Tasks:
-        seam = collective.split if parameters.slices > 1 and collective.kind.shared_out else 0
-        call, parts = room.call, parameters.parts
-        runs = self._runs(call.target, call.in_place, parts, seam, parameters.buffered, parameters.packed)
+    def _cut(self, parameters: Parameters, room: Room) -> Tasks:
+        collective, parts = self.schedule.collective, parameters.parts
+        seam = collective.split * parts if parameters.slices > 1 and collective.kind.shared_out else 0
         count = min(parameters.count * parts, room.limits.count)
-        return self._tasks(runs, count, count if parts == 1 else 1)
+        key = (parts, room.call.target, room.call.in_place, seam, parameters.buffered, parameters.packed)
+        if (key, count) not in self._tasks:
+            if not is_small(self.schedule):
+                self._tasks.clear()
+            if parts not in self._versions:
+                self._versions[parts] = trace(refined(self.schedule, parts))
+            runs = _find_runs(self._versions[parts], self._far, seam, parameters, room)
+            self._tasks[key, count] = cut_tasks(runs, count, count if parts == 1 else 1)
+        return self._tasks[key, count]
 
-    def _find_runs(
-        self, target: str, in_place: bool, parts: int, seam: int, buffered: bool, packed: bool
-    ) -> Runs:
-        versions, limits = self._versions(parts), LIMITS[target]
-        sums = versions.operands > 0
-        lands = versions.ordered | (buffered & (versions.operands > 1)) | (not limits.fuses)
-        if packed:
-            far = self._far(versions.rank[versions.source], versions.rank[versions.target])
-            lands[versions.target[far]] = True
-        values, read_at = place(versions, in_place)
-        values = add_chained_sums(values, versions, read_at, sums & ~lands)
-        values = add_buffered_sums(values, versions, read_at, sums & lands, limits.fused_reductions)
-        if packed:
-            values = pack(values, self._far, seam)
-        return find_runs(lay_out(values, self._far), versions.final, seam)
+
+def _find_runs(versions: Versions, far: Far, seam: int, parameters: Parameters, room: Room) -> Runs:
+    """The passes over single chunks."""
+    sums = versions.operands > 0
+    lands = versions.ordered | (parameters.buffered & (versions.operands > 1)) | (not room.limits.fuses)
+    if parameters.packed:
+        lands[versions.target[far(versions.rank[versions.source], versions.rank[versions.target])]] = True
+    values, read_at = place(versions, room.call.in_place)
+    values = add_chained_sums(values, versions, read_at, sums & ~lands)
+    values = add_buffered_sums(values, versions, read_at, sums & lands, room.limits.fused_reductions)
+    if parameters.packed:
+        values = pack(values, far, seam)
+    return find_runs(lay_out(values, far), versions.final, seam)
 
 
 def _arrange(
