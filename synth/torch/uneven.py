@@ -62,9 +62,12 @@ class Traffic:
             without_cluster(settings)
             return None
         unit_bytes = math.gcd(int(np.bitwise_or.reduce(self.matrix, axis=None)), _MOST_UNIT_BYTES)
-        exchange = plan_exchange(_lanes(cluster), self.matrix // unit_bytes, unit_bytes, force=settings.force)
-        relays = len(exchange.lanes.direct_us_per_byte) > 1
-        if exchange.stages is None and not (relays or settings.force):
+        lanes = _lanes(cluster)
+        torch_may_serve = not settings.force and len(lanes.direct_us_per_byte) == 1  # it cannot relay
+        setup_us = cluster.constant("torch.setup_us") * cluster.ranks if torch_may_serve else 0
+        counts = self.matrix // unit_bytes
+        exchange = plan_exchange(lanes, counts, unit_bytes, force=settings.force, setup_us=setup_us)
+        if exchange.stages is None and torch_may_serve:
             return None
         mean_bytes = int(self.matrix.sum()) / max(1, int(np.count_nonzero(self.matrix)))
         return exchange, Pace(packed=packing_pays(cluster, mean_bytes))
