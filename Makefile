@@ -13,6 +13,13 @@ test: .venv/installed-for-tests
 	$(BIN)/lint-imports
 	$(BIN)/pytest -q -n 2
 
+benchmarks: .venv/installed-for-tests
+	$(BIN)/python benchmarks/everything.py
+	$(BIN)/python benchmarks/picture.py
+
+tables: .venv/installed
+	$(BIN)/python -m synth.tuning.regenerate
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 

@@ -49,6 +49,11 @@ def runs(values: Ints) -> list[slice]:
     return [slice(edges[i], edges[i + 1]) for i in range(len(edges) - 1)] if len(values) else []
 
 
+def random_words(count: int) -> NDArray[np.uint64]:
+    """Random 64-bit numbers that are the same in every run, and in every version of numpy."""
+    return np.asarray(np.random.PCG64(0).random_raw(count), np.uint64)
+
+
 def freeze(value: object) -> None:
     """Make the array fields of a frozen dataclass read-only."""
     for field in vars(value).values():

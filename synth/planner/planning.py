@@ -140,7 +140,7 @@ def _searched(search: Search, call: Call, algorithm: Source | None) -> Plan:
         call,
         winner,
         bound_us=solver.bound_us_per_byte * call.size_bytes,
-        baseline_us=baseline and float(baseline.time_us(call.size_bytes)),
+        baseline_us=None if baseline is None else float(baseline.time_us(call.size_bytes)),
         warnings=warnings,
         candidates=outcome.candidates,
         stopped=search.stopped,

@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from synth.arrays import Ints, group_rows, runs, sort_order
+from synth.arrays import Ints, group_rows, random_words, runs, sort_order
 from synth.collective import EVERY
 from synth.errors import VerificationError
 from synth.schedule.model import Moves, Schedule
@@ -58,7 +58,7 @@ class _State:
         first, slot = group_rows(chunk, rank)
         self.chunk, self.rank = chunk[first], rank[first]
         self.source, self.target = slot[: len(moves)], slot[len(moves) : 2 * len(moves)]
-        self.contribution = np.random.PCG64(0).random_raw(collective.ranks) | np.uint64(1)
+        self.contribution = random_words(collective.ranks) | np.uint64(1)
         self.held = (collective.origin(self.chunk) == self.rank) | collective.kind.reduces
         self.value: _Words = np.where(self.held, self.contribution[self.rank], np.uint64(0))
         self.history = self.value.copy()  # differs between sums formed in different orders

@@ -67,7 +67,7 @@ def to_document(schedule: Schedule) -> dict[str, Any]:
         _Symmetry(list(schedule.symmetry.axes), None if in_order else grid.tolist()),
         _Moves(*(column.astype(np.int64).tolist() for column in schedule.moves.columns)),
         collective.root,
-        pieces and _Pieces(pieces.origin.tolist(), pieces.destination.tolist(), pieces.length_bytes.tolist()),
+        None if pieces is None else _Pieces(*(column.tolist() for column in vars(pieces).values())),
     )
     return dict(msgspec.to_builtins(document))
 
@@ -108,7 +108,7 @@ def _columns(table: _Moves | _Pieces) -> list[Any]:
 
 
 def _collective(stored: _Document) -> Collective:
-    pieces = stored.pieces and Pieces(*_columns(stored.pieces))
+    pieces = None if stored.pieces is None else Pieces(*_columns(stored.pieces))
     if (pieces is None) == (stored.collective is Kind.ALLTOALLV):
         raise ValueError("alltoallv, and nothing else, needs `pieces`")
     if stored.root >= stored.ranks:

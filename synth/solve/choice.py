@@ -19,7 +19,7 @@ _MAX_COLUMNS = 2500
 def rounded(pool: Pool, mix: Floats, split: int) -> Ints:
     """Whole chunks near a fractional mix: the largest remainders of each demand round up."""
     demand = group_rows(pool.demand)[1]
-    counts = np.floor(mix * split + 1e-6).astype(np.int64)
+    counts: Ints = np.floor(mix * split + 1e-6).astype(np.int64)
     order = sort_order(demand, -np.rint((mix * split - counts) * 1e6).astype(np.int64))
     missing = split - np.bincount(demand, counts)
     counts[order] += positions_within(np.bincount(demand)) < missing[demand[order]]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,8 +17,13 @@ from synth.solve.repair import mended
 from synth.solve.router import Offer, Request, Router
 from synth.solve.routes import Routes, for_subgroup
 from synth.solve.seeds import inside_paths
+from synth.solve.traffic import Fits, allreduce_splits
 
 _MAX_GATHERED_RANKS = 2048
+_MAX_DEALT_HOPS = 1 << 22
+_HOPS_PER_DEAL = 20_000  # the fixed work of one
+_SMALL_BYTES = 1 << 22
+_POLISHED_RANKS = 16
 _MAX_REPAIRED_HOPS = 1 << 17  # beyond, a repaired routing is not split any finer
 
 
@@ -55,7 +61,35 @@ def repaired(offer: Offer, router: Router, request: Request) -> Iterator[Offer]:
             return
 
 
-def dealt(routing: Routing, hierarchy: Hierarchy, chunks: int) -> Routes:
+def for_allreduce(
+    offers: list[Offer], router: Router, share_bytes: float, fits: Fits, any_split: bool
+) -> Iterator[Offer]:
+    """The offers whose chunk count fits, and the trees of the others dealt out to a count that does.
+
+    A small message is also dealt out to one chunk, and to one for each rail: fewer chunks, fewer messages.
+    """
+    ranks, size_bytes = router.network.ranks, share_bytes * router.network.ranks
+    network = Network(router.network.cluster, Shifts.trivial(ranks), router.network.allows, both_ways=True)
+    few = {1, int(router.hierarchy.domain_size.max())} if any_split and size_bytes <= _SMALL_BYTES else set()
+    work = 0
+    for place, offer in enumerate(offers):
+        nearest, *evener = allreduce_splits(ranks * offer.split, fits)
+        counts = [nearest]
+        if offer.split == 1:
+            counts += [chunks for chunks in evener if chunks * ranks <= _MAX_DEALT_HOPS // 4]
+            counts += [chunks for chunks in sorted(few) if chunks < ranks and fits(chunks)]
+        for chunks in counts:
+            if chunks == ranks * offer.split:
+                yield offer
+            elif not work or (work < _MAX_DEALT_HOPS and not router.stop.due()):
+                work += chunks * ranks + _HOPS_PER_DEAL
+                whole = Pool.whole(network, _dealt(offer.routing, router.hierarchy, chunks))
+                yield (result := Offer.of(offer.routing.name, whole, chunks, size_bytes))
+                if offer.split > 1 and ranks <= _POLISHED_RANKS and place < 2:
+                    yield replace(router, network=network).polished(result, router.cut_us / ranks, size_bytes)
+
+
+def _dealt(routing: Routing, hierarchy: Hierarchy, chunks: int) -> Routes:
     """Trees for an allreduce of any number of chunks, whose owners take turns.
 
     The chunks of one rail become neighbours, so that they can travel through a domain as one range.

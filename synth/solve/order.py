@@ -7,7 +7,7 @@ from enum import Enum
 
 import numpy as np
 
-from synth.arrays import Bools, Ints, group_rows, positions_within, sort_order
+from synth.arrays import Bools, Ints, group_rows, positions_within, random_words, sort_order
 from synth.collective import Collective
 from synth.kinds import Kind
 from synth.schedule import Moves, Schedule
@@ -84,7 +84,7 @@ def runs_backwards(kind: Kind) -> bool:
 
 def fingerprints(routes: Routes) -> Ints:
     """A number for each route, the same for equal ones."""
-    weights = np.random.PCG64(0).random_raw(routes.ranks.shape[1]).view(np.int64)
+    weights = random_words(routes.ranks.shape[1]).view(np.int64)
     prints: Ints = ((routes.ranks + 2) * weights).sum(axis=1) >> 24
     return prints
 

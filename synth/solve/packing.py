@@ -53,9 +53,10 @@ def pack(seeds: Pool, traffic: Traffic, bundled: bool, bound_us: float, rounds: 
     padded = np.array([np.pad(mix, (0, len(pool) - len(mix))) for mix in mixes])
     kept = (padded > 1e-9).any(axis=0) | (np.arange(len(pool)) < len(seeds))
     kept[np.argsort(regret_us, kind="stable")[:_SPARE_COLUMNS]] = True
-    kept = np.flatnonzero(kept)
     solved = busiest_us <= bound_us * (1 + 3 * _TOLERANCE)
-    return Packing(pool[kept], list(padded[:, kept]), busiest_us, busiest_us if solved else bound_us)
+    return Packing(
+        pool[np.flatnonzero(kept)], list(padded[:, kept]), busiest_us, busiest_us if solved else bound_us
+    )
 
 
 class _Master:

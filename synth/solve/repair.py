@@ -13,7 +13,7 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import breadth_first_order, dijkstra
 
-from synth.arrays import Floats, Ints
+from synth.arrays import Floats, Ints, random_words
 from synth.errors import InfeasibleError
 from synth.solve.budget import Stop
 from synth.solve.network import Edges, Network
@@ -111,7 +111,7 @@ class _Search:
         """Hops on the busiest resources, shuffled so that a budget of tries reaches them all."""
         warm = self.connections.loads @ (self.load >= _WARM * self.scale_us).astype(float)
         hops = np.flatnonzero(warm[self.row])
-        return hops[np.argsort(np.random.PCG64(0).random_raw(len(hops)))]
+        return hops[np.argsort(random_words(len(hops)))]
 
     def reroute(self, route: int, src: int, dst: int, broken: bool = False) -> bool:
         """Try to take one hop out of a route. A broken hop is always taken out."""
@@ -139,9 +139,9 @@ class _Search:
         self.in_use[patch.key[added]] = True
         return True
 
-    def _exchange(self, patch: _Patch, parent: Ints, dst: int) -> tuple[Ints, Ints, Ints] | None:
+    def _exchange(self, patch: _Patch, ranks: Ints, dst: int) -> tuple[Ints, Ints, Ints] | None:
         """Hang the subtree of `dst` on another rank: by `dst` itself, or by a child that then feeds it."""
-        edges, me = patch.edges, np.array([dst])
+        edges, parent, me = patch.edges, ranks, np.array([dst])
         removed = patch.find(parent[me], me)
         cost = self._costs(patch, patch.add(self.load, removed, -1))
         below = sum_to_root(parent, (np.arange(len(parent)) == dst).astype(float)) > 0
@@ -160,7 +160,9 @@ class _Search:
         added = np.array([entries[best], up[best]])
         return parent, np.append(removed, down[best]), added[added >= 0]
 
-    def _shortest(self, patch: _Patch, stops: Ints, _dst: int) -> tuple[Ints, Ints, Ints] | None:
+    def _shortest(self, patch: _Patch, ranks: Ints, dst: int) -> tuple[Ints, Ints, Ints] | None:
+        """Send the chunk along the cheapest path, wherever the hop to `dst` lay on its old one."""
+        stops = ranks
         removed = patch.find(stops[:-1], stops[1:])
         patch.graph.data[:] = self._costs(patch, patch.add(self.load, removed, -1)) + self.detour
         before = dijkstra(patch.graph, indices=stops[0], return_predecessors=True)[1]

@@ -110,7 +110,9 @@ class Router:
     def _chosen(self, request: Request, split: int) -> Iterator[Offer]:
         packing, size = self.packing, request.share_bytes
         pool = packing.pool
-        hints = [np.bincount(columns, minlength=len(pool)) * split for columns in self._seed_columns[1]]
+        hints: list[Ints] = [
+            np.bincount(columns, minlength=len(pool)) * split for columns in self._seed_columns[1]
+        ]
         hints += [rounded(pool, mix, split) for mix in packing.mixes]
         counts = choose(pool, hints, split, size, request.max_peers, self.effort.choice_seconds)
         routes = pool[np.repeat(np.arange(len(pool)), counts)].routes
@@ -175,7 +177,7 @@ class Router:
                     self.network.can_talk(lent.hops.src, lent.hops.dst).reshape(len(lent), -1).all(axis=1)
                 )
                 if usable.any():
-                    yield Pool.of(self.network, lent[usable], self._bundled)
+                    yield Pool.of(self.network, lent[np.flatnonzero(usable)], self._bundled)
 
     def _solve_domain(self, domain: Network) -> list[Trees]:
         """The shallowest trees, the best with one tree per member, and a packing of four per member."""

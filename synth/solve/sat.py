@@ -8,7 +8,7 @@ import numpy as np
 from ortools.sat.python import cp_model
 from scipy.sparse import csc_array
 
-from synth.arrays import Ints
+from synth.arrays import Ints, random_words
 
 RESOLUTION = 100_000
 """Integer units in the time of a model's hint."""
@@ -37,7 +37,7 @@ def total(
 
 def column_prints(matrix: csc_array) -> Ints:
     """A number for each column of a matrix, the same for equal ones."""
-    weights = (np.random.PCG64(0).random_raw(matrix.shape[0]) >> np.uint64(11)).astype(float)
+    weights = (random_words(matrix.shape[0]) >> np.uint64(11)).astype(float)
     prints: Ints = (weights @ matrix).view(np.int64)
     return prints
 

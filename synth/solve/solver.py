@@ -11,7 +11,6 @@ import numpy as np
 
 from synth.arrays import Bools, Ints
 from synth.collective import Collective
-from synth.costmodel.links import busiest_link
 from synth.errors import InfeasibleError, LimitError
 from synth.kinds import Kind
 from synth.schedule import Moves, Schedule
@@ -23,11 +22,11 @@ from synth.solve.cuts import allreduce_bound_us, cut_bound_us
 from synth.solve.exchanges import exchange_schedules
 from synth.solve.network import Network
 from synth.solve.order import Coalesce, Routing, fingerprints, runs_backwards
-from synth.solve.pool import Pool
 from synth.solve.router import Offer, Request, Router
-from synth.solve.routes import NO_PARENT, Trees
+from synth.solve.routes import Trees
 from synth.solve.sketch import Sketch
-from synth.solve.traffic import Fits, Traffic, allreduce_splits, shares
+from synth.solve.slot_offers import SlotOffers
+from synth.solve.traffic import Fits, Traffic, shares
 from synth.topology.model import Cluster
 
 MAX_ROUTES = 1 << 22
@@ -38,7 +37,6 @@ _SPLIT_HOPS = 1 << 17  # no share is split so finely that the whole plan has mor
 _OFFERED_HOPS = 1 << 20  # in all the routings that become schedules for one call
 _DIRECT_ROUTES = 512  # up to here, faults and sketches are solved for directly, and not only repaired
 _BASELINE_RANKS = 32
-_ALWAYS_ROUTED_RANKS = 64
 
 
 class Solver:
@@ -56,18 +54,18 @@ class Solver:
         self.cluster, self.kind, self.root, self.effort = cluster, kind, root, effort
         self.sketch, self.stop = sketch, stop or Stop()
         self._offers: dict[tuple[float, tuple[int, ...], int], list[Offer]] = {}
-        self._slotted: dict[int, list[Schedule]] = {}
 
     @cached_property
     def bound_us_per_byte(self) -> float:
         """No point-to-point plan is quicker, for each byte of the message. A sketch does not change it."""
         if self.cluster.ranks == 1:
             return 0.0
-        if self.kind is Kind.ALLREDUCE or self._slots_suffice:
+        if self.kind is Kind.ALLREDUCE or self._slots.suffice:
             return self._routers[0].cut_us / self.cluster.ranks
-        router = self._routers[0] if self.sketch is None else self._router(self.cluster)
-        direct = router.network.cluster is self.cluster and router.pricing_rounds
-        solved = direct and (router is not self._routers[0] or self._solves_directly)
+        if self.sketch is not None:
+            return Solver(self.cluster, self.kind, self.root, self.effort, stop=self.stop).bound_us_per_byte
+        router = self._routers[0]
+        solved = router.pricing_rounds and self._solves_directly
         return (router.packing.bound_us if solved else router.cut_us) / shares(self.kind, self.cluster.ranks)
 
     def schedules(self, size_bytes: int, fits: Fits, max_peers: int | None = None) -> list[Schedule]:
@@ -79,11 +77,12 @@ class Solver:
         if self.kind is Kind.ALLREDUCE:  # its loads count both passes, but its delays and messages only one
             share_bytes /= 2
         request = Request(share_bytes, self._splits(size_bytes, fits), max_peers or ranks)
-        if request.splits[0] == 1 and fits(ranks) and self._slots_suffice:
-            return self._in_slots(1)
+        if request.splits[0] == 1 and fits(ranks) and self._slots.suffice:
+            return self._slots.schedules(1)
         offers = self._routed(request)
         if self.kind is Kind.ALLREDUCE:
-            offers = _ranked(list(self._allreduce_offers(offers, request, fits)), request)
+            dealt = derived.for_allreduce(offers, self._routers[0], share_bytes, fits, self._any_split)
+            offers = _ranked(list(dealt), request)
         schedules = [each for offer in _affordable(offers) for each in self._ordered(offer.routing)]
         others = [each for each in self._others(request, offers, fits) if fits(each.collective.buffer_chunks)]
         return schedules + [each for each in others if self._is_allowed(each)]
@@ -117,6 +116,10 @@ class Solver:
         return [router, self._router(self.cluster.healthy())]
 
     @property
+    def _any_split(self) -> bool:
+        return self.sketch is None or self.sketch.chunks is None
+
+    @property
     def _solves_directly(self) -> bool:
         router = self._routers[0]
         small = len(router.traffic.origins) * self.cluster.ranks <= _DIRECT_ROUTES
@@ -127,8 +130,9 @@ class Solver:
         symmetry = sketch.symmetry_for(cluster) if sketch else cluster.symmetry
         if self.kind.rooted:
             symmetry = Shifts.trivial(cluster.ranks)
+        allows = None if sketch is None else partial(self._allows, sketch)
         both_ways = self.kind is Kind.ALLREDUCE
-        network = Network(cluster, symmetry, sketch and partial(self._allows, sketch), both_ways=both_ways)
+        network = Network(cluster, symmetry, allows, both_ways=both_ways)
         traffic, root = Traffic.of(self.kind, symmetry, self.root), self.root if self.kind.rooted else None
         cut_us = (
             allreduce_bound_us(cluster) * cluster.ranks if both_ways else cut_bound_us(cluster, traffic, root)
@@ -159,29 +163,6 @@ class Solver:
             offers += derived.gathered(router, request.share_bytes)
         return offers
 
-    def _allreduce_offers(self, offers: list[Offer], request: Request, fits: Fits) -> Iterator[Offer]:
-        """An allreduce may have any chunk count. One that is no multiple of the ranks is dealt out."""
-        router, ranks, size = self._routers[0], self.cluster.ranks, request.share_bytes
-        network = Network(self.cluster, Shifts.trivial(ranks), router.network.allows, both_ways=True)
-        few = [] if self.sketch and self.sketch.chunks else [1, int(router.hierarchy.domain_size.max())]
-        few = [chunks for chunks in dict.fromkeys(few) if chunks < ranks and fits(chunks)]
-        hops = 0
-        for offer in offers:
-            routes = ranks * offer.split
-            counts = [chunks for chunks in allreduce_splits(routes, fits) if chunks != routes]
-            if not counts:
-                yield offer
-            counts = counts[:1] + [c for c in counts[1:] if offer.split == 1 and c * ranks <= _OFFERED_HOPS]
-            for chunks in counts + (few if size * ranks <= 1 << 22 and offer.split == 1 else []):
-                if hops > 4 * _OFFERED_HOPS or (hops and self.stop.due()):
-                    break
-                hops += chunks * ranks + 20_000
-                whole = Pool.whole(network, derived.dealt(offer.routing, router.hierarchy, chunks))
-                yield (result := Offer.of(offer.routing.name, whole, chunks, size * ranks))
-                if offer.split > 1 and ranks <= 16 and offer in offers[:2]:
-                    both = Router(network, router.traffic, None, 0, self.effort, self.stop)
-                    yield both.polished(result, self.bound_us_per_byte, size * ranks)
-
     def _ordered(self, routing: Routing) -> Iterator[Schedule]:
         """Transfers over the network coalesced; for an allreduce, all of them too; and none."""
         ways = [Coalesce.FAR, Coalesce.NONE] if self.cluster.ranks <= 1024 else [Coalesce.FAR]
@@ -198,57 +179,24 @@ class Solver:
 
     def _others(self, request: Request, offers: list[Offer], fits: Fits) -> Iterator[Schedule]:
         """Schedules that are not routed: exchanges of partial sums, time slots, and the textbook's."""
-        hierarchy, free = self._routers[0].hierarchy, not (self.sketch and self.sketch.chunks)
+        hierarchy, free = self._routers[0].hierarchy, self._any_split
         if self.kind is Kind.ALLREDUCE and free and (grid := hierarchy.grid()) is not None:
             yield from exchange_schedules(grid)
         for split in sorted({request.splits[0], offers[0].split} & set(request.splits)):
-            yield from self._in_slots(split)
+            yield from self._slots.schedules(split)
         if free and self.cluster.ranks <= _BASELINE_RANKS and not self.stop.due():
             yield from (
                 BASELINES[name](self.cluster, self.kind, self.root, fits) for name in ("doubling", "tree")
             )
 
-    def _in_slots(self, split: int) -> list[Schedule]:
-        """On a graph without switches: the trees that filling every link in every time slot gives."""
-        router = self._routers[0]
-        direct_connect = router.hierarchy.domains == 1 and router.network.degree < router.network.ranks - 1
-        if not direct_connect or not router.traffic.multicast or self.kind.rooted:
-            return []
-        if split not in self._slotted and not self.stop.due():
-            from synth.solve.slots import slotted
-
-            try:
-                gather = slotted(
-                    self.cluster, Collective(Kind.ALLGATHER, self.cluster.ranks, split), self.sketch
-                )
-                self._slotted[split] = [_as_kind(gather, self.kind)]
-            except LimitError:
-                self._slotted[split] = []
-        return self._slotted.get(split, [])
-
     @cached_property
-    def _slots_suffice(self) -> bool:
-        """Whether, on a large mesh or torus, slots with one chunk per rank leave the LP nothing to gain."""
-        router, ranks = self._routers[0], self.cluster.ranks
-        if ranks <= _ALWAYS_ROUTED_RANKS or not (
-            slotted := list(filter(self._is_allowed, self._in_slots(1)))
-        ):
-            return False
-        return busiest_link(self.cluster, slotted[0])[0] * ranks <= router.cut_us * (1 + 2 * self.effort.gap)
+    def _slots(self) -> SlotOffers:
+        return SlotOffers(self._routers[0], self.kind, self.sketch)
 
     def _is_allowed(self, schedule: Schedule) -> bool:
         src, dst = schedule.moves.src, schedule.moves.dst
         usable = self._routers[0].network.cluster.paths(src, dst).reachable
         return bool(usable.all() and (not self.sketch or self.sketch.allows(self.cluster, src, dst).all()))
-
-
-def _as_kind(gather: Schedule, kind: Kind) -> Schedule:
-    """An allgather's trees and steps, run forwards, backwards or both."""
-    moves, chunks = gather.by_chunk, gather.collective.representative_chunks(gather.symmetry)
-    parent, step = np.full((2, len(chunks), gather.collective.ranks), NO_PARENT)
-    route = np.searchsorted(chunks, moves.chunk)
-    parent[route, moves.dst], step[route, moves.dst] = moves.src, moves.step
-    return Routing(gather.algorithm, Trees(parent), gather.symmetry).schedule(kind, step[parent != NO_PARENT])
 
 
 def _ranked(offers: list[Offer], request: Request) -> list[Offer]:

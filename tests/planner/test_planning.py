@@ -11,7 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import synth
+from synth.files import data_folder
 from synth.kinds import TUNED_KINDS
+from synth.schedule.stored import read_schedule
 from tests.solve.graphs import connected_links, from_text, link_list, with_faults
 
 EXAMPLE = "plan", "ndv4", "alltoall", "--nodes", 4, "--fabric", "rail-only", "--size", "1MB"
@@ -179,3 +181,12 @@ def test_a_refusal_names_its_cause_and_keeps_the_old_file(run, tmp_path, argumen
     assert (result.exit_code, result.stdout) == (status, "")
     assert words in result.stderr.replace(",", "")
     assert (tmp_path / "old.xml").read_text() == "old"
+
+
+@pytest.mark.parametrize(("graph", "slots"), [("mesh:8x8", 32), ("torus:8x8", 16)])
+def test_meshes_and_tori_fill_every_time_slot(tmp_path, graph, slots):
+    sketch = data_folder("algorithms") / "sketches" / "one-chunk.toml"
+    synth.plan(graph, "allgather", "1G", target="schedule", sketch=sketch).write(tmp_path / "plan.json")
+    moves = read_schedule(tmp_path / "plan.json").expanded.moves
+    assert len(moves.transfers()[0]) == len(moves)
+    assert moves.step.max() + 1 == slots
