@@ -88,4 +88,4 @@ def command(
     )
     print_table(rows, ["size", "predicted", *simulated, "size/time", "bottleneck"])
     if assumed := predictions[0].assumed:
-        click.echo(f"This rests on assumed constants: {', '.join(assumed)}. `synth calibrate` fits them.")
+        click.echo(f"This rests on assumed constants: {', '.join(assumed)}. See `synth calibrate`.")
