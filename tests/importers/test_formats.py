@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
+import yaml
 
 import synth
 from synth.topology.loading import build
@@ -77,6 +78,65 @@ def test_a_switch_is_told_from_a_mesh(tmp_path, gpus, cell, gpu, switched, gbs):
     cluster = build(result.description)
     assert (cluster.gpu.name, cluster.has_nvswitch, rate_gbs(cluster, 0, 3)) == (gpu, switched, gbs)
     assert f"GPUs are {gpu}" in notes(result)
+
+
+def test_a_named_gpu_with_fewer_links_than_its_row_is_behind_a_switch(tmp_path):
+    matrix = smi(4, lambda a, b: "NV6")
+    assert build(imported(tmp_path, "GPU 0: Tesla V100-SXM3-32GB\n" + matrix).description).has_nvswitch
+    assert build(imported(tmp_path, matrix, like="dgx2").description).has_nvswitch
+
+
+def test_an_uneven_mesh_is_of_the_gpus_that_come_in_one(tmp_path):
+    cube = rocm(8, weight=lambda a, b: "15" if a ^ b in (1, 2, 4) else "30", kind=lambda a, b: "XGMI")
+    assert imported(tmp_path, cube).description.node.gpu == "mi250"
+    assert (
+        imported(tmp_path, smi(4, lambda a, b: "NV1" if (a + b) % 2 else "NV2")).description.node.gpu
+        == "v100"
+    )
+
+
+def test_matrices_that_differ_are_not_dropped_in_silence(tmp_path):
+    first, second = (smi(4, lambda a, b, cell=cell: cell) for cell in ("NV4", "NV6"))
+    assert "matrices that differ" in notes(imported(tmp_path, first + second))
+    assert "matrices that differ" not in notes(imported(tmp_path, first + first))
+
+
+def test_a_matrix_in_a_log_reads_like_the_original(tmp_path):
+    logged = textwrap.indent(helpers.SWITCHED, "2025-05-01T10:00:00.123Z ")
+    assert imported(tmp_path, logged) == imported(tmp_path, helpers.SWITCHED)
+
+
+def test_half_a_node_gets_half_the_nics_of_like(tmp_path):
+    result = imported(tmp_path, smi(4, lambda a, b: "NV18"), like="ndv5")
+    assert result.nics == 4
+    assert "4 in all" in notes(result)
+
+
+def test_yaml_reads_the_same_with_sorted_keys_and_the_default_wins_a_tie(tmp_path):
+    flat = {"topology": "flat", "tree": {"switches": [{"switch": "one", "nodes": "n[01-05]"}]}}
+    wide = yaml.safe_load(helpers.YAML)[0]
+    blocks = {"block": {"blocks": [{"block": "a", "nodes": "n[01-05]"}]}, "topology": "blocks"}
+    result = imported(tmp_path, yaml.safe_dump([blocks, flat, wide]), like="ndv4")
+    assert result.description.fabric == imported(tmp_path, helpers.YAML, like="ndv4").description.fabric
+
+
+def test_a_leaf_may_have_no_nodes_but_a_file_may_not_end_so(tmp_path):
+    assert imported(tmp_path, "SwitchName=idle Nodes=\n" + helpers.TREE).nodes == 5
+    with pytest.raises(synth.SynthError, match="cut off"):
+        imported(tmp_path, helpers.TREE + "SwitchName=idle Nodes=\n")
+
+
+def test_adapters_without_host_names_are_a_node_each(tmp_path):
+    cables = [(f"MT4123 ConnectX6 {adapter}", "leaf", "4xHDR") for adapter in range(12)]
+    result = imported(tmp_path, ibnetdiscover(cables))
+    assert (result.nodes, result.nics, build(result.description).nodes) == (12, 12, 12)
+    assert "a node of its own" in notes(result)
+
+
+def test_taccl_hubs_and_one_way_links_are_accounted_for(tmp_path):
+    hub = imported(tmp_path, '{"gpus_per_node": 4, "nics_per_node": 1, "node_betas_list": [8]}')
+    assert rate_gbs(build(hub.description), 0, 3) == pytest.approx(2**20 / 8e3, rel=1e-3)
+    assert "gpu0-gpu2" in notes(imported(tmp_path, helpers.TACCL.replace("[0, 1, 1]", "[0, 1, 0]")))
 
 
 def test_bridged_pairs_reach_each_other_over_pcie(tmp_path):

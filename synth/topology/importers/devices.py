@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 from collections import Counter
 from pathlib import Path
 
 import msgspec
 
-from synth.topology.importers.facts import NodeFacts
+from synth.topology.importers.facts import NodeFacts, Wiring
 
 _PRODUCT = re.compile(r"\b(?:NVIDIA|Tesla|Instinct)[ _-]([A-Z]{1,2}[0-9]{2,3}[AX]?)\b")
 _NETWORK_OF_DEVICE = {
@@ -32,6 +33,7 @@ class Model(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     nic_gbs: float  # of the NICs that it usually comes with
     architectures: tuple[str, ...] = ()  # `sm` or `gcn` in NCCL's XML
     cut_lanes: tuple[int, ...] = ()
+    uneven_mesh: bool = False  # its boards link some pairs of GPUs better than others
     switched_gpus: int | None = None  # the GPUs of a node, where that sets the model apart
 
 
@@ -55,22 +57,25 @@ def gpu_with(device: str, architecture: str) -> str | None:
 
 def likeliest_gpu(facts: NodeFacts) -> str:
     """The model that best explains the node's links, for files that name none."""
-    lanes: Counter[int] = Counter(facts.wiring.switched if facts.wiring else {})
-    for pair, count in (facts.wiring.direct if facts.wiring else {}).items():
+    wiring = facts.wiring or Wiring()
+    lanes = Counter(wiring.switched)
+    for pair, count in wiring.direct.items():
         lanes.update(dict.fromkeys(pair, round(count)))
-    most = max(lanes.values(), default=0)
-    switched = len(facts.wiring.switched) if facts.wiring else 0
+    most, switched = max(lanes.values(), default=0), len(wiring.switched)
+    counts = [round(wiring.direct.get(pair, 0)) for pair in itertools.combinations(range(facts.gpus), 2)]
+    is_mesh = 2 * len(wiring.direct) > facts.gpus
+    is_uneven = is_mesh and max(Counter(counts).values()) < 0.75 * len(counts)
 
     def misfit(gpu: str) -> tuple[float, ...]:
         model = models()[gpu]
-        lane_gbs = facts.wiring.lane_gbs if facts.wiring else None
         if not most:
             return (abs(model.pcie_gbs - (facts.pcie_gbs or 31)),)
         return (
+            not (is_uneven and model.uneven_mesh and most <= model.lanes),
             min(abs(count - most) for count in (model.lanes, *model.cut_lanes)),
             model.switched_gpus not in (None, switched),
             model.switched_gpus != switched,
-            (lane_gbs or 0) > model.lane_gbs,
+            (wiring.lane_gbs or 0) > model.lane_gbs,
         )
 
     return min((gpu for gpu, model in models().items() if model.vendor == facts.vendor), key=misfit)

@@ -39,7 +39,7 @@ def fit_node(node: Node, network: NetworkFacts, notes: list[str]) -> tuple[Node,
         f"The network has {seen} NICs of each node, not {len(used)}; its GPUs share those, in order."
     )
     shared = tuple((nics[gpu * seen // node.gpus],) for gpu in range(node.gpus))
-    return msgspec.structs.replace(node, gpu_nics=shared), nics
+    return msgspec.structs.replace(node, summary="", aliases=(), gpu_nics=shared), nics
 
 
 def fabric_table(

@@ -30,6 +30,16 @@ class Wiring:
     switched: Mapping[int, int] = field(default_factory=dict)  # from a GPU into the NVSwitch
     lane_gbs: float | None = None
 
+    def within(self, most_lanes: int) -> Wiring:
+        """Behind a switch each peer shows all of a GPU's lanes, which then add up to more than it has."""
+        rows: dict[int, list[float]] = {}
+        for pair, count in self.direct.items():
+            for gpu in pair:
+                rows.setdefault(gpu, []).append(count)
+        if all(sum(row) <= most_lanes for row in rows.values()):
+            return self
+        return Wiring(switched={gpu: round(max(row)) for gpu, row in sorted(rows.items())})
+
 
 @dataclass(frozen=True)
 class Nic:

@@ -16,16 +16,8 @@ _RECORD = re.compile(r'[ \t]*(Switch|Ca|Hca|Rt)[ \t]+[0-9]+[ \t]+"([^"\n]+)"(?:[
 _PORT = re.compile(r'\s*\[[0-9]+\][^"]*"([^"]+)"\[[0-9]+\]')
 _SPEED = re.compile(r"\b(1|2|4|8|12)x([A-Z]DR(?:10)?)\b")
 _LANE_GBPS = {
-    "SDR": 2,
-    "DDR": 4,
-    "QDR": 8,
-    "FDR10": 10,
-    "FDR": 14,
-    "EDR": 25,
-    "HDR": 50,
-    "NDR": 100,
-    "XDR": 200,
-}
+    "SDR": 2, "DDR": 4, "QDR": 8, "FDR10": 10, "FDR": 14, "EDR": 25, "HDR": 50, "NDR": 100, "XDR": 200,
+}  # fmt: skip
 _IN_A_SWITCH = re.compile(r"(?i)aggregation node")
 _NO_HOST_NAME = re.compile(
     r"(?i)MT[0-9]{4,}|Mellanox|NVIDIA$|ConnectX|BlueField|localhost|ubuntu$|\(none\)|$"
@@ -57,12 +49,14 @@ def recognizes(text: Text) -> bool:
 def read(text: Text) -> NetworkFacts:
     records = _records(text)
     switches = _switch_names(records)
-    adapters = [
-        r for r in records.values() if r.kind in ("Ca", "Hca") and not _IN_A_SWITCH.search(r.description)
-    ]
+    adapters = {
+        guid: record
+        for guid, record in records.items()
+        if record.kind in ("Ca", "Hca") and not _IN_A_SWITCH.search(record.description)
+    }
     hosts, assumptions = _hosts(adapters, switches)
     if not hosts:
-        raise text.error(1, "no adapter on a switch carries a host name. Set node descriptions (rdma-ndd).")
+        raise text.error(1, "no adapter is cabled to a switch. Describe the fabric in a cluster file.")
     width = _usual(len(ports) for ports in hosts.values())
     namings = Counter(tuple(port.device for port in ports) for ports in hosts.values() if len(ports) == width)
     usual_namings = [naming for naming, _ in namings.most_common(16)]
@@ -88,7 +82,7 @@ def read(text: Text) -> NetworkFacts:
         devices=usual_namings[0],
         rate_gbs=_usual(plug.rate_gbs for plug in plugs),
         network="infiniband",
-        adapters=sum(len(adapter.ports) for adapter in adapters),
+        adapters=sum(len(adapter.ports) for adapter in adapters.values()),
         assumptions=tuple(assumptions),
     )
 
@@ -127,25 +121,32 @@ def _switch_names(records: dict[str, _Record]) -> dict[str, str]:
     return {guid: name if name and uses[name] == 1 else guid for guid, name in names.items()}
 
 
-def _hosts(adapters: list[_Record], switches: dict[str, str]) -> tuple[dict[str, list[_Port]], list[str]]:
+def _hosts(
+    adapters: dict[str, _Record], switches: dict[str, str]
+) -> tuple[dict[str, list[_Port]], list[str]]:
     """The nodes, each with its ports in order. A booted host describes its adapters as `HOST DEVICE`."""
-    hosts: dict[str, list[_Port]] = {}
-    nameless = 0
-    for adapter in adapters:
+    named = {}
+    for guid, adapter in adapters.items():
         host, _, device = adapter.description.partition(" ")
-        if _NO_HOST_NAME.match(host) or not re.fullmatch(r"[\w.-]+", host):
-            nameless += 1
-            continue
-        for peer, rate_gbs, _ in adapter.ports:
-            if peer in switches:
-                hosts.setdefault(host, []).append(_Port(device.strip(), switches[peer], rate_gbs))
+        if re.fullmatch(r"[\w.-]+", host) and not _NO_HOST_NAME.match(host):
+            named[guid] = host, device.strip()
+    nameless = len(adapters) - len(named)
     assumptions = [f"{nameless} adapters carry no host's name, and are left out."] if nameless else []
+    if not named:
+        assumptions = ["No adapter carries a host's name (rdma-ndd sets them), so each is a node of its own."]
+        named = {guid: (re.sub(r"[^\w.-]", "_", guid), "") for guid in adapters}
+    hosts: dict[str, list[_Port]] = {}
+    for guid, (host, device) in named.items():
+        for peer, rate_gbs, _ in adapters[guid].ports:
+            if peer in switches:
+                hosts.setdefault(host, []).append(_Port(device, switches[peer], rate_gbs))
     if not hosts:
         return {}, assumptions
     # Managers, login and storage hosts have few NICs, and names unlike those of the nodes.
     width = _usual(len(ports) for ports in hosts.values() for _ in ports)
-    families = {re.sub("[0-9]+", "0", host) for host, ports in hosts.items() if 2 * len(ports) > width}
-    nodes = [host for host in hosts if re.sub("[0-9]+", "0", host) in families]
+    family = {host: re.sub("^H-[0-9a-f]{16}$|[0-9]+", "0", host) for host in hosts}
+    families = {family[host] for host, ports in hosts.items() if 2 * len(ports) > width}
+    nodes = [host for host in hosts if family[host] in families]
     if others := sorted(hosts.keys() - set(nodes)):
         assumptions.append(f"With at most half of a node's {width} NICs, these are no nodes: {some(others)}.")
     return {

@@ -97,7 +97,7 @@ def _groups(gpus: int, pairs: Iterable[Pair]) -> list[list[int]]:
 
 
 def _parts(prefix: str, numbers: Iterable[int]) -> str:
-    return ",".join(compress_hosts(f"{prefix}{number}" for number in numbers))
+    return ",".join(compress_hosts(f"{prefix}{number}" for number in sorted(numbers)))
 
 
 def _rate(rate_gbs: float) -> str:

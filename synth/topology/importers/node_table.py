@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from dataclasses import replace
 
@@ -28,9 +29,11 @@ def node_table(
         like = None
     gpu = facts.gpu or (like.gpu if like else devices.likeliest_gpu(facts))
     if not facts.gpu and not like:
-        notes.append(f"The GPUs are {gpu}, judging by their links. Pass --like to say otherwise.")
+        notes.append(f"No known model is named, so the GPUs are {gpu}, by their links. Or pass --like.")
     model = devices.models().get(gpu) or devices.models()[devices.likeliest_gpu(facts)]
     wiring = facts.wiring or _unstated_wiring(facts, like, notes)
+    if facts.vendor == "nvidia" and wiring.lane_gbs is None and (facts.gpu or like):
+        wiring = wiring.within(model.lanes)
     nics = facts.nics or _unlisted_nics(facts, like, network, networked, notes)
     gpu_nics = nics_of_gpus(nics, facts.gpus)
     used = sorted({nic for own in gpu_nics for nic in own})
@@ -121,7 +124,11 @@ def _unlisted_nics(
     facts: NodeFacts, like: Node | None, network: NetworkFacts, networked: bool, notes: list[str]
 ) -> tuple[Nic, ...]:
     """A single node needs none, and keeps the count of its file."""
-    names = network.devices or ("",) * (like.nics if like else 0)
+    names = network.devices or ("",) * (math.ceil(like.nics * facts.gpus / like.gpus) if like else 0)
+    if like and names and not network.devices and like.gpus != facts.gpus:
+        notes.append(
+            f"The file lists no NICs, so its GPUs have as many each as --like's: {len(names)} in all."
+        )
     if not names and not networked:
         notes.append("The file lists no RDMA NIC. With --like, --nodes or a network, some are assumed.")
         return ()

@@ -15,7 +15,6 @@ from synth.topology.importers.facts import (
     Distance,
     Nic,
     NodeFacts,
-    Pair,
     Wiring,
 )
 from synth.topology.importers.text import Text, table_lines
@@ -48,15 +47,20 @@ def read(text: Text) -> NodeFacts:
     for a, b in lanes:  # an NVLink cell hides the PCIe path, but the CPU affinity shows the socket
         if tails[a] and tails[a] == tails[b]:
             distances[a, b] = Distance.SOCKET
-    uneven = any(rows[a][b] != rows[b][a] for a, b in itertools.combinations(range(len(labels)), 2))
+    assumptions = []
+    if any(rows[a][b] != rows[b][a] for a, b in itertools.combinations(range(len(labels)), 2)):
+        assumptions.append("The matrix is not symmetric: the GPUs' rows and the fewer NVLinks count.")
+    if len({line for line in table_lines(text) if _FIRST_ROW.match(line)}) > 1:
+        assumptions.append("The file holds matrices that differ, and every node is like the first.")
+    wiring = Wiring(direct=lanes).within(max(model.lanes for model in devices.models().values()))
     return NodeFacts(
         gpus=gpus,
         vendor="nvidia",
-        wiring=None if gpus > 1 and not lanes and _hides_nvlink(text) else _wiring(lanes),
+        wiring=None if gpus > 1 and not lanes and _hides_nvlink(text) else wiring,
         distances=distances,
         nics=_nics(text, labels, rows, gpus),
         gpu=devices.gpu_named_in(text.content),
-        assumptions=("The matrix is not symmetric: the GPUs' rows and the fewer NVLinks count.",) * uneven,
+        assumptions=tuple(assumptions),
     )
 
 
@@ -113,18 +117,6 @@ def _hides_nvlink(text: Text) -> bool:
     """`topo -mp` shows PCIe alone. The prompt may say so, and its legend stops before NV#."""
     legend = re.search(r"\bPIX\s*=", text.content) and "NV#" not in text.content
     return bool(legend or re.search(r"\btopo\s+(-mp|--matrix_pci)\b", text.content))
-
-
-def _wiring(lanes: dict[Pair, int]) -> Wiring:
-    """Behind a switch every peer shows all of a GPU's links, so that its row adds up to more than it has."""
-    most = max(model.lanes for model in devices.models().values())
-    rows: dict[int, list[int]] = {}
-    for pair, count in lanes.items():
-        for gpu in pair:
-            rows.setdefault(gpu, []).append(count)
-    if any(sum(row) > most for row in rows.values()):
-        return Wiring(switched={gpu: max(row) for gpu, row in sorted(rows.items())})
-    return Wiring(direct=lanes)
 
 
 def _nics(text: Text, labels: list[str], rows: list[list[str]], gpus: int) -> tuple[Nic, ...]:

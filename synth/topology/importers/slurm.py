@@ -67,7 +67,7 @@ def read(text: Text) -> NetworkFacts:
 
 def _conf_entries(text: Text) -> Iterator[tuple[str, _Entry]]:
     """Lines that start with no keyword are prompts or fences, unless they look like a damaged entry."""
-    pending = ""
+    pending, last = "", text.line_at(len(text.content.rstrip()))
     for number, raw in enumerate([*text.lines, ""], 1):
         line = pending + raw.split("#")[0].strip()
         pending = line[:-1] if line.endswith("\\") else ""
@@ -81,8 +81,9 @@ def _conf_entries(text: Text) -> Iterator[tuple[str, _Entry]]:
             continue
         fields = {}
         for word in re.sub(r" ?([=,]) ?", r"\1", " ".join(line.split())).split():
-            key, _, value = word.partition("=")
-            if key.lower() not in _KEYS or not value or value.endswith(","):
+            key, equals, value = word.partition("=")
+            is_empty = equals and key.lower() == "nodes" and number < last  # as a leaf with no node up is
+            if key.lower() not in _KEYS or not (value or is_empty) or value.endswith(","):
                 raise text.error(number, f"cannot read {word[-60:]!r}. Is it misspelt, or the file cut off?")
             fields[key.lower()] = value.strip('"').replace("(null)", "")
         kind = "switch" if "switchname" in fields else "block"
@@ -93,8 +94,11 @@ def _conf_entries(text: Text) -> Iterator[tuple[str, _Entry]]:
 
 
 def _yaml_entries(text: Text) -> Iterator[tuple[str, _Entry]]:
+    """Those of the cluster's default topology come first, so that it wins a tie."""
     root = _yaml_document(text)
-    for topology in (_mapping(text, item) for item in _items(root)):
+    topologies = [_mapping(text, item) for item in _items(root)]
+    topologies.sort(key=lambda topology: _scalar(text, topology.get("cluster_default")).lower() != "true")
+    for topology in topologies:
         title = _scalar(text, topology.get("topology"))
         for kind, outer, inner in _YAML_LISTS:
             for item in _items(_mapping(text, topology[outer]).get(inner)) if outer in topology else []:
@@ -110,7 +114,9 @@ def _yaml_document(text: Text) -> yaml.Node | None:
     """The list of topologies, with the lines around it blanked. Nodes keep their line numbers."""
     lines = [line.expandtabs(4) for line in text.lines]
     first = next(i for i, line in enumerate(lines) if _YAML.match(line))
-    first = next((i for i in range(first, -1, -1) if lines[i].lstrip().startswith("- ")), first)
+    dash = " " * (lines[first].index("topology") - 2) + "- "  # its item may start with another key
+    if not lines[first].lstrip().startswith("-"):
+        first = next((i for i in range(first, -1, -1) if lines[i].startswith(dash)), first)
     margin = len(lines[first]) - len(lines[first].lstrip())
     kept = [""] * first
     for line in lines[first:]:

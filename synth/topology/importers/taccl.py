@@ -20,7 +20,7 @@ from synth.topology.importers.facts import (
     SizeFacts,
     Wiring,
 )
-from synth.topology.importers.text import Text
+from synth.topology.importers.text import Text, some
 from synth.topology.schema import Count
 from synth.units import parse_size
 
@@ -37,6 +37,8 @@ class _Document(msgspec.Struct, frozen=True):
     links: list[list[Annotated[int, Meta(ge=0, le=99)]]] | None = None
     betas: list[list[_Cost]] | None = None
     invbws: list[list[_Cost]] | None = None
+    node_betas_list: tuple[_Cost, ...] = ()
+    node_invbws_list: tuple[_Cost, ...] = ()
     remote_beta: _Cost | None = None
     remote_invbw: _Cost | None = None
     nnodes: Count | None = None
@@ -61,8 +63,7 @@ def read(text: Text) -> NodeFacts | SizeFacts:
         raise text.error(line, '"gpus_per_node" is missing. Add it.')
     size = re.search(r"(?i)(?<![0-9.])[1-9][0-9]{0,2}[KMG]B", document.name)
     chunk_bytes = parse_size(size[0] if size else "1MB")
-    costs = document.betas or document.invbws
-    for matrix in (document.links, costs):
+    for matrix in (document.links, document.betas or document.invbws):
         if matrix is not None and [len(row) for row in matrix] != [gpus] * gpus:
             raise text.error(line, f"each matrix needs {gpus} rows of {gpus} numbers. Check their shape.")
     # A named machine's costs were measured, and the cost model applies its own efficiencies to data sheets.
@@ -72,17 +73,18 @@ def read(text: Text) -> NodeFacts | SizeFacts:
         Nic(f"nic{nic}", (Distance.SOCKET,) * gpus, nic_gbs) for nic in range(document.nics_per_node or 0)
     ]
     if like:
-        assumption = f"The name {document.name[:40]!r} means {like}; its rates replace the file's costs."
+        notes = [f"The name {document.name[:40]!r} means {like}; its rates replace the file's costs."]
     else:
-        assumption = f"Costs are for chunks of {size[0] if size else '1MB'}, and no link passes a switch."
+        notes = [f"Costs are for chunks of {size[0] if size else '1MB'}."]
+    wiring = None if like else _wiring(document, gpus, chunk_bytes, notes)
     return NodeFacts(
         gpus=gpus,
         vendor="nvidia",
-        wiring=_wiring(document.links, costs, chunk_bytes) if document.links and not like else None,
+        wiring=wiring,
         distances={},
         nics=None if document.nics_per_node is None else tuple(nics),
         like=like,
-        assumptions=(assumption,),
+        assumptions=tuple(notes),
     )
 
 
@@ -98,9 +100,20 @@ def _document(text: Text) -> tuple[_Document, int]:
         raise text.error(text.line_at(start), f"{error}. Correct that value.") from error
 
 
-def _wiring(links: list[list[int]], costs: list[list[float]] | None, chunk_bytes: int) -> Wiring:
-    """The slowest link is one lane."""
-    pairs = [(a, b) for a, b in itertools.combinations(range(len(links)), 2) if links[a][b] and links[b][a]]
+def _wiring(document: _Document, gpus: int, chunk_bytes: int, notes: list[str]) -> Wiring | None:
+    """The slowest link is one lane. One cost and no matrix is TACCL's hub and spokes."""
+    links, costs = document.links, document.betas or document.invbws
+    if not links:
+        spoke_us = document.node_betas_list or document.node_invbws_list
+        if len(spoke_us) != 1 or not spoke_us[0]:
+            return None
+        notes.append("The file gives one cost and no links, so all GPUs hang on one switch.")
+        return Wiring(switched=dict.fromkeys(range(gpus), 1), lane_gbs=chunk_bytes / spoke_us[0] / 1e3)
+    notes.append("No link passes a switch.")
+    pairs = list(itertools.combinations(range(gpus), 2))
+    if one_way := [f"gpu{a}-gpu{b}" for a, b in pairs if bool(links[a][b]) != bool(links[b][a])]:
+        notes.append(f"Links go both ways, so those listed one way only are left out: {some(one_way)}.")
+    pairs = [(a, b) for a, b in pairs if links[a][b] and links[b][a]]
     if not costs or not pairs or not all(costs[a][b] for a, b in pairs):
         return Wiring({(a, b): links[a][b] for a, b in pairs})
     slowest_us = max(costs[a][b] for a, b in pairs)

@@ -12,7 +12,7 @@ from synth.errors import InputError
 _ESCAPES = re.compile(
     r"(?:\x1b|\^\[|\\e|\\033|\\x1b|\ufffd|\u241b)\[[0-9;?]{0,20}[A-Za-z]|\[[014]m|[\ufeff\u200b\0]"
 )
-_LABEL = re.compile(r"^[\w.\[\]-]+:\s+(?=(?:GPU|NIC|mlx[0-9]_)[0-9]+\s)")
+_LABEL = re.compile(r"^(?:[\w.\[\]-]+:|[0-9-]{10}T\S+)\s+(?=(?:GPU|NIC|mlx[0-9]_)[0-9]+\s)")
 _SPACES = re.compile(r"[^\S\n\t ]")
 
 
@@ -41,7 +41,7 @@ def cleaned(name: str, content: str) -> Text:
 
 
 def table_lines(text: Text) -> list[str]:
-    """Each line without its indentation, quotation marks, Markdown rules, or the label of srun or pdsh."""
+    """Each line without its indentation, quotation marks, Markdown rules, time, or label of srun or pdsh."""
     return [_LABEL.sub("", line.replace("|", " ").lstrip("># \t")).rstrip() for line in text.lines]
 
 
