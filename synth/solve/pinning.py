@@ -69,25 +69,39 @@ def pin(cluster: Cluster, schedule: Schedule) -> Pinning:
         return Pinning(cluster, src[:0], dst[:0], weight[:0], ())
     streams = network.streams(machine.port_of_rank[src], machine.port_of_rank[dst])
     ways, way = _ways(network, streams)
-    gbs = streams.gbs.min(axis=0) * np.array([len(routes) > 0 for routes in ways])[way]
-    total_gbs = np.bincount(streams.pair, gbs, len(src))
-    if not total_gbs.all():
+    way_gbs = np.array([sum(min((lane.gbs for lane in r.lanes), default=1) for r in own) for own in ways])
+    if not (total_gbs := np.bincount(streams.pair, way_gbs[way], len(src))).all():
         ends = " to ".join(cluster.rank_name(end[np.argmin(total_gbs)]) for end in (src, dst))
         raise InfeasibleError(f"No live source route leads from {ends}. Mend a fault, or drain one of them.")
-    live = np.flatnonzero(gbs)
-    pair, way = streams.pair[live], way[live]
-    share = gbs[live] / total_gbs[pair]
-    load = weight[pair] * share
-    routes, lane_times = balance(ways, way, load)
-
-    busiest = np.zeros(len(cluster.links.tail))
-    inside = busiest[machine.first_network_link :]
-    np.maximum.at(inside, np.array([lane.link for lane in lane_times], np.int64), list(lane_times.values()))
-    for end, (cable, lane_gbs) in enumerate(zip(streams.cable[:, live], streams.gbs[:, live], strict=True)):
-        first, lane = group_rows(cable, streams.lane[live])
-        np.maximum.at(inside, 2 * cable[first] + end, np.bincount(lane, load / lane_gbs))
-    slowed = cluster.slowed(_slowdown(cluster, busiest, cluster.paths(src, dst).shares.T @ weight))
+    live = np.flatnonzero(way_gbs[way])
+    streams = Streams(streams.pair[live], streams.lane[live], streams.cable[:, live], streams.gbs[:, live])
+    pair, way = streams.pair, way[live]
+    splits = _splits(streams, way_gbs[way])
+    tried = [(*_routed(cluster, streams, ways, way, weight[pair] * share), share) for share in splits]
+    routes, lane_time, share = min(tried, key=lambda outcome: outcome[1].max())
+    slowed = cluster.slowed(_slowdown(cluster, lane_time, cluster.paths(src, dst).shares.T @ weight))
     return Pinning(slowed, src[pair], dst[pair], share, tuple(routes))
+
+
+def _splits(streams: Streams, way_gbs: Floats) -> list[Floats]:
+    """Each stream's share of its connection: by the NICs' rates, and by the uplinks' too if they differ."""
+    gbs = streams.gbs.min(axis=0)
+    by_nics, by_both = (own / np.bincount(streams.pair, own)[streams.pair] for own in (gbs, gbs * way_gbs))
+    return [by_nics] if np.allclose(by_nics, by_both) else [by_nics, by_both]
+
+
+def _routed(
+    cluster: Cluster, streams: Streams, ways: list[list[Route]], way: Ints, load: Floats
+) -> tuple[list[Route], Floats]:
+    """The route of each stream, and for each link how long its busiest lane then takes."""
+    routes, lane_times = balance(ways, way, load)
+    busiest = np.zeros(len(cluster.links.tail))
+    inside = busiest[cluster.machine.first_network_link :]
+    np.maximum.at(inside, np.array([lane.link for lane in lane_times], np.int64), list(lane_times.values()))
+    for end, (cable, lane_gbs) in enumerate(zip(streams.cable, streams.gbs, strict=True)):
+        first, lane = group_rows(cable, streams.lane)
+        np.maximum.at(inside, 2 * cable[first] + end, np.bincount(lane, load / lane_gbs))
+    return routes, busiest
 
 
 def _connections(cluster: Cluster, schedule: Schedule) -> tuple[Ints, Ints, Floats]:

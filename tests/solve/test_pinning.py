@@ -61,6 +61,13 @@ def test_one_connection_gets_one_uplink_of_the_bundle():
     )
 
 
+def test_a_plane_with_a_dead_uplink_takes_less_of_each_connection():
+    machine = tree(nodes=2, spines=2, planes=2, faults={"plane0/leaf0-spine0": 0})
+    pinning = pin(machine, sending(machine, *all_pairs(machine)))
+    shares = {(route.plane, round(s, 3)) for route, s in zip(pinning.routes, pinning.share, strict=True)}
+    assert shares == {(0, 0.333), (1, 0.667)}
+
+
 def test_routes_avoid_dead_parts_and_favour_fast_ones():
     faults = {"plane0": 0, "spine1": 0, "leaf0-spine2": 0.5, "node1/nic0/plane2": 0}
     machine = tree(nodes=2, spines=3, planes=3, faults=faults)
