@@ -41,9 +41,8 @@ def assemble(description: Description, node: Node) -> tuple[Machine, dict[str, f
         if nodes * count > limit:
             raise WordError(f"{nodes:,} nodes are past the limit of {limit:,} {what}. Use fewer.", "nodes")
     hosts = {name: number for number, name in enumerate(names)}
-    numbered = {f"node{number}": number for number in range(nodes if description.hosts else 0)}
     planes = fabric.planes if fabric.attachment == "split-nic" else 1
-    damage = assess(description.faults, graph, numbered | hosts, (nodes, planes))
+    damage = assess(description.faults, graph, node_numbers(names), (nodes, planes))
     machine = Machine(
         node=graph,
         hosts=tuple(names),
@@ -79,6 +78,14 @@ def host_names(description: Description) -> list[str]:
     return names[: description.nodes]
 
 
+def node_numbers(names: list[str]) -> dict[str, int]:
+    """How faults name the nodes. Beside hosts such as node1 to node4, a `node0` would be misread."""
+    numbers = {name: number for number, name in enumerate(names)}
+    if any(re.fullmatch("node[0-9]+", name) for name in names):
+        return numbers
+    return numbers | {f"node{number}": number for number in range(len(names))}
+
+
 def _domains(fabric: Fabric, node: Node, hosts: dict[str, int]) -> Ints:
     size = fabric.nodes_per_domain or node.nodes_per_domain
     if node.domain_switch is None and (size > 1 or fabric.domains):
@@ -99,19 +106,25 @@ def _domains(fabric: Fabric, node: Node, hosts: dict[str, int]) -> Ints:
 
 def _members(ranks: str | None, drained: Bools) -> Ints:
     """The GPU of each rank: those that `ranks` lists, in its order, but for the drained ones."""
-    gpus, total = [np.arange(len(drained) if ranks is None else 0)], 0
-    for item in [] if ranks is None else re.split(r"\s*[,\s]\s*", ranks.strip(" ,[]")):
+    chosen = np.arange(len(drained)) if ranks is None else listed_gpus(ranks, len(drained))
+    if drained[chosen].all():
+        raise WordError("Every GPU is drained. Remove a fault, or choose other ranks.", "faults")
+    return chosen[~drained[chosen]]
+
+
+def listed_gpus(ranks: str, total: int) -> Ints:
+    """Those that a text such as `0-8` or `0-63:8` names, in a machine of `total` GPUs."""
+    gpus, count = [], 0
+    for item in re.split(r"\s*[,\s]\s*", ranks.strip(" ,[]")):
         match = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9})(?::([1-9]\d{0,8}))?)?", item, re.ASCII)
         if not match or int(match[2] or match[1]) < int(match[1]):
             raise WordError(f"Cannot read the ranks {item[:40]!r}. Write 0-8, 0,8,16 or 0-63:8.", "ranks")
-        if (last := int(match[2] or match[1])) >= len(drained):
-            raise WordError(f"There is no GPU {last}. Choose ranks from 0 to {len(drained) - 1}.", "ranks")
+        if (last := int(match[2] or match[1])) >= total:
+            raise WordError(f"There is no GPU {last}. Choose ranks from 0 to {total - 1}.", "ranks")
         gpus.append(np.arange(int(match[1]), last + 1, int(match[3] or 1)))
-        if (total := total + len(gpus[-1])) > len(drained):
+        if (count := count + len(gpus[-1])) > total:
             break
     chosen = np.concatenate(gpus)
     if (uses := np.bincount(chosen)).max() > 1:
         raise WordError(f"The ranks name GPU {np.argmax(uses)} twice. Name each once.", "ranks")
-    if drained[chosen].all():
-        raise WordError("Every GPU is drained. Remove a fault, or choose other ranks.", "faults")
-    return chosen[~drained[chosen]]
+    return chosen

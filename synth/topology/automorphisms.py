@@ -181,20 +181,24 @@ def _centralizer(graph: Graph, grid: Ints, within: Ints) -> list[Ints]:
         edges += [(ranks, start), (start, end), (end, ranks[generator(grid, axis)])]
         colours.append(np.repeat([2 * axis, 2 * axis + 1], grid.size))
     colour = row_keys(np.concatenate(colours))
-    found = (
-        _igraph().Graph(len(colour), np.hstack(edges).T.tolist()).automorphism_group(color=colour.tolist())
-    )
+    coloured = _igraph().Graph(len(colour), np.hstack(edges).T.tolist())
+    found = coloured.automorphism_group(color=colour.tolist())
     rank_of_vertex = np.zeros(graph.vertices, np.int64)
     rank_of_vertex[ranks] = np.arange(len(ranks))
     return [rank_of_vertex[np.array(image)[ranks]] for image in found]
 
 
 def _igraph() -> Any:
-    """Imported without its matplotlib backend, which would take longer to load than most plans take."""
-    hidden = sys.modules.setdefault("matplotlib", None) is None  # type: ignore[arg-type]
+    """igraph loads matplotlib, which takes longer than most plans. Our own commands hide that from it.
+
+    It could then never plot, so in anyone else's process it is imported as it is.
+    """
+    hides = "synth.cli" in sys.modules and "matplotlib" not in sys.modules
+    if hides:
+        sys.modules["matplotlib"] = None  # type: ignore[assignment]
     try:
         import igraph
     finally:
-        if hidden:
+        if hides:
             del sys.modules["matplotlib"]
     return igraph

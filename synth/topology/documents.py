@@ -94,6 +94,9 @@ def parse_toml(text: str) -> dict[str, Any]:
         raise WordError(
             f"Cannot read format {number!r}. Write `format = {FORMAT}`, or upgrade synth.", "format"
         )
+    for name, share in document["faults"].items() if isinstance(document.get("faults"), dict) else ():
+        if type(share) not in (int, float):
+            raise WordError(f'Cannot read the fault {name!r}. Write it as in "node3/nic5" = 0.5.', name)
     if isinstance(document.get("constants"), dict):
         document["constants"] = dict(_dotted(document["constants"]))
     return document

@@ -194,7 +194,7 @@ def generate(fabric: Fabric, ports: Ports, faults: Mapping[str, float]) -> Gener
         raise WordError(
             f"The fabric is past the limit of {8 * MAX_LINKS:,} lanes. Give it smaller pods.", "fabric"
         )
-    return Generated(layout, ports, trunks, *lane_shares(layout, trunks, faults))
+    return Generated(layout, ports, trunks, *lane_shares(layout, trunks, faults, next(iter(ports.hosts))))
 
 
 def _trunks(layout: Layout) -> Iterator[Cables]:

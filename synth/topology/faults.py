@@ -43,21 +43,25 @@ def assess(
                 f"The fault {name!r} is {share}. Give the share of its rate left, from 0 to 1.", name
             )
         host, _, part = name.partition("/")
+        if not name or name.endswith("/"):
+            raise no_such_part(name, f"{host or 'node0'}/gpu0")
         if host not in hosts and nodes > 1:
             damage.in_network[name] = share
             continue
         number, part = (hosts[host], part) if host in hosts else (0, name)
-        if name and share == 0 and (not part or vertex_of.get(part, node.gpus) < node.gpus):
+        if share == 0 and (not part or vertex_of.get(part, node.gpus) < node.gpus):
             damage.drained[number, vertex_of[part] if part else slice(None)] = True
             damage.draining[name] = share
-        elif not name or not _slow(damage, number, part, share, node, vertex_of):
-            parts = [f"nic0 to nic{len(node.nic_gbs) - 1}"] * bool(len(node.nic_gbs))
-            parts += [
-                f"{node.names[a]}-{node.names[b]}"
-                for a, b in zip(node.cables.a[:1], node.cables.b, strict=False)
-            ]
-            raise no_such_part(name, " or ".join(f"node{number}/{part}" for part in parts or ["gpu0"]))
+        elif not _slow(damage, number, part, share, node, vertex_of):
+            raise no_such_part(name, _examples(node, f"{host}/" if host in hosts else ""))
     return damage
+
+
+def _examples(node: NodeGraph, prefix: str) -> str:
+    parts = [f"nic0 to nic{len(node.nic_gbs) - 1}"] if len(node.nic_gbs) else ["gpu0"]
+    if len(node.cables):
+        parts.append(f"{node.names[node.cables.a[0]]}-{node.names[node.cables.b[0]]}")
+    return " or ".join(prefix + part for part in parts)
 
 
 def _slow(

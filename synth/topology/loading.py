@@ -14,7 +14,7 @@ from synth import files
 from synth.errors import InputError, unknown_name
 from synth.files import StrPath
 from synth.topology import catalogue, grids
-from synth.topology.assembly import host_names, node_of
+from synth.topology.assembly import host_names, listed_gpus, node_numbers, node_of
 from synth.topology.documents import located, parse_description
 from synth.topology.documents import write_cluster_file as write_cluster_file
 from synth.topology.model import Cluster
@@ -69,13 +69,16 @@ def _overridden(
 ) -> Description:
     if fabric is not None:
         description = _with_fabric(description, fabric)
-    if not isinstance(ranks, Iterable | None):
+    if nodes is not None:
+        description = _with_nodes(description, nodes)
+    if ranks is None:
+        return description
+    if not isinstance(ranks, Iterable):
         raise InputError(f"Cannot read the ranks {ranks!r}. List the GPUs, as in '0-8' or [0, 8, 16].")
-    if ranks is not None:
-        description = replace(
-            description, ranks=ranks if isinstance(ranks, str) else ",".join(map(str, ranks))
-        )
-    return description if nodes is None else _with_nodes(description, nodes)
+    text = ranks if isinstance(ranks, str) else ",".join(map(str, ranks))
+    if nodes is not None:  # a custom fabric keeps its other nodes, which the ranks must not name
+        listed_gpus(text, nodes * node_of(description).gpus)
+    return replace(description, ranks=text)
 
 
 def _with_fabric(description: Description, name: str) -> Description:
@@ -88,12 +91,23 @@ def _with_fabric(description: Description, name: str) -> Description:
 
 
 def _with_nodes(description: Description, nodes: int) -> Description:
+    """With fewer than it has: the first ones, without the ranks and the faults of the others."""
     if not isinstance(nodes, numbers.Integral) or nodes < 1:
         raise InputError(f"Cannot have {nodes!r} nodes. Give a whole number from 1.")
     if nodes > MAX_GPUS:
         raise InputError(f"{nodes:,} nodes are past the limit of {MAX_GPUS:,} GPUs. Use fewer.")
-    is_named = description.fabric.kind == "custom" or description.fabric.domains
-    if is_named and nodes < len(host_names(description)):  # the fabric names the other hosts, so they stay
-        gpus = nodes * node_of(description).gpus
-        return replace(description, ranks=description.ranks or f"0-{gpus - 1}")
-    return replace(description, nodes=int(nodes))
+    names, gpus = host_names(description), node_of(description).gpus
+    if nodes >= len(names):
+        return replace(description, nodes=int(nodes))
+    ranks = description.ranks
+    if ranks is not None:
+        ranks = ",".join(str(gpu) for gpu in listed_gpus(ranks, len(names) * gpus) if gpu < nodes * gpus)
+    if ranks == "":
+        raise InputError(f"The cluster's `ranks` are all past its first {nodes} nodes. Leave out --nodes.")
+    if description.fabric.kind == "custom" or description.fabric.domains:  # it names the other hosts too
+        return replace(description, ranks=f"0-{nodes * gpus - 1}" if ranks is None else ranks)
+    number_of = node_numbers(names)
+    faults = {
+        f: share for f, share in description.faults.items() if number_of.get(f.split("/")[0], 0) < nodes
+    }
+    return replace(description, nodes=int(nodes), ranks=ranks, faults=faults)

@@ -16,18 +16,20 @@ _PART = r"(?:leaf|spine|pod|region)\d{1,9}|core"
 _FAULT = re.compile(rf"(?=.)(?:plane(\d{{1,9}})(?:/(?=.)|$))?(?:({_PART})(?:-({_PART}))?)?", re.ASCII)
 
 
-def lane_shares(layout: Layout, trunks: Cables, faults: Mapping[str, float]) -> tuple[Floats, Floats]:
-    """What is left of each [port, plane], and of each [trunk, plane, spine]."""
+def lane_shares(
+    layout: Layout, trunks: Cables, faults: Mapping[str, float], host: str
+) -> tuple[Floats, Floats]:
+    """What is left of each [port, plane] and each [trunk, plane, spine]. `host` is an example for errors."""
     port_share = np.ones((len(layout.leaf_of_port), layout.planes))
     trunk_share = np.ones((len(trunks), layout.planes, layout.spines))
     for name, share in faults.items():
         if not (match := _FAULT.fullmatch(name)):
-            raise no_such_part(name, _examples(layout))
+            raise no_such_part(name, _examples(layout, host))
         leaves, weight, spine = _struck(layout, trunks, match[2], match[3])
         inside, plane = _plane(layout, None if match[1] is None else int(match[1]))
         leaves, weight = leaves & inside[: layout.leaves], weight * inside[trunks.a]
         if not (leaves.any() or weight.any()):
-            raise no_such_part(name, _examples(layout))
+            raise no_such_part(name, _examples(layout, host))
         port_share[leaves[layout.leaf_of_port], plane] *= share
         trunk_share[weight > 0, plane, spine] *= 1 - (1 - share) * weight[weight > 0, None, None]
     return port_share, trunk_share
@@ -85,11 +87,11 @@ def _plane(layout: Layout, plane: int | None) -> tuple[Bools, slice]:
     return inside, slice(None)
 
 
-def _examples(layout: Layout) -> str:
+def _examples(layout: Layout, host: str) -> str:
     counts = {
         "leaf": layout.leaves,
         "spine": layout.groups * layout.spines * layout.has_spines,
         "plane": layout.fabric.planes,
     }
     parts = [f"{part}0 to {part}{count - 1}" for part, count in counts.items() if count > 1]
-    return ", ".join(["node0/nic0", *parts, *["leaf0-spine0"] * layout.has_spines])
+    return ", ".join([f"{host}/nic0", *parts, *["leaf0-spine0"] * layout.has_spines])

@@ -37,6 +37,25 @@ def test_options_override_a_file():
     assert cluster(example("custom"), nodes=3).hosts == ("gpu-01", "gpu-02", "gpu-03")
 
 
+def test_fewer_nodes_leave_out_the_faults_and_ranks_of_the_others():
+    machine = cluster(made(faults={"node1/nic0": 0, "node3/nic0": 0, "node2": 0}, ranks="0-31:4"), nodes=2)
+    assert (machine.description.faults, machine.ranks) == ({"node1/nic0": 0}, 4)
+    assert cluster(cluster(example("custom"), nodes=4), nodes=2).ranks == 16
+    with pytest.raises(InputError, match="There is no GPU 31"):
+        cluster(example("custom"), nodes=2, ranks="0-31")
+    with pytest.raises(InputError, match="past its first 2 nodes"):
+        cluster(made(ranks="16-31"), nodes=2)
+
+
+def test_igraph_can_still_plot_after_a_search_for_symmetry():
+    pytest.importorskip("matplotlib")
+    code = (
+        "import synth; synth.cluster('dgx1').symmetry;"
+        "from igraph.drawing.matplotlib.graph import mpl; assert mpl.__name__ == 'matplotlib'"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_constants_are_layered_and_ideal_is_the_data_sheet(tmp_path):
     (tmp_path / "c.toml").write_text(
         NDV4 + '[constants]\n"network.efficiency" = 0.5\nnetwork.latency_us = 7\n'
@@ -81,6 +100,9 @@ def test_a_file_saved_on_windows_reads_the_same(encoding, tmp_path):
         (NDV4 + "[fabric]\nnodes_per_region = 1", "line 5: Nothing joins the regions"),
         (NDV4 + '[faults]\n"node1/nic3" = 0\n"node1/nic8" = 0', "line 6: .*names no part.*nic0 to nic7"),
         (NDV4 + '[faults]\n"node2/nic0" = 0', "line 5: .*names no part"),
+        (NDV4 + 'hosts = ["node[1-2]"]\n[faults]\nnode0 = 0', "line 6: .*names no part.*node1/nic0"),
+        (NDV4 + '[faults]\n"node1/" = 0', "line 5: .*names no part"),
+        (NDV4 + '[faults]\n"node1/nic3" = "50%"', "line 5: Cannot read the fault"),
         (NDV4 + '[faults]\n"leaf8" = 0', "line 5: .*leaf0 to leaf7"),
         (NDV4 + '[faults]\n"node0/nic0" = 1.5', "line 5: .*from 0 to 1"),
         (NDV4 + '[faults]\n"node0/nic0" = nan', "line 5: .*from 0 to 1"),
