@@ -42,6 +42,7 @@ class Layout:
     credit: Ints  # of each send: the send that must be received to make room for it, or NONE
     send_flow: Ints
     send_shape: Ints
+    send_stage: Ints
     crowds: Crowds
 
 
@@ -67,7 +68,7 @@ def lay_out(cluster: Cluster, program: Program, queue_pairs: int = 1) -> Layout:
     stage = _stages(spans, block, releaser, sender, len(program.blocks))
     crowds = _crowds(cluster, work, stage, flow, send_shape)
     credit = send_place[_credits(program, depth)[sending]]
-    return Layout(work, spans, block, shape, releaser, sender, credit, flow, send_shape, crowds)
+    return Layout(work, spans, block, shape, releaser, sender, credit, flow, send_shape, stage, crowds)
 
 
 def _credits(program: Program, depth: int) -> Ints:

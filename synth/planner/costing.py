@@ -103,11 +103,18 @@ def _analysed(
             plan = read_plan(Path(folder, "plan"), target := target or what.target)
     else:
         raise InputError(f"Cannot price a {type(what).__name__}. Give a path, a plan, or 'nccl:allreduce'.")
+    return plan, curve_of(cluster, plan, target, launch, queue_pairs)
+
+
+def curve_of(
+    cluster: Cluster, plan: AnyPlan, target: str | None = None, launch: str = "stream", queue_pairs: int = 1
+) -> Curve:
+    """The price of a plan that was read from a file, by the model of its format."""
     if isinstance(plan, Schedule):
-        return plan, (analyse_stages if target == "torch" else analyse_schedule)(cluster, plan)
+        return (analyse_stages if target == "torch" else analyse_schedule)(cluster, plan)
     if isinstance(plan, ExecutionPlan):
-        return plan, mscclpp.analyse(cluster, plan, launch=launch, queue_pairs=queue_pairs)
-    return plan, analyse(cluster, plan, launch=launch, queue_pairs=queue_pairs)
+        return mscclpp.analyse(cluster, plan, launch=launch, queue_pairs=queue_pairs)
+    return analyse(cluster, plan, launch=launch, queue_pairs=queue_pairs)
 
 
 def _stock(cluster: Cluster, name: str, launch: str, queue_pairs: int) -> Curve:
