@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import time
 from collections.abc import Iterable
 from itertools import product
 
@@ -14,17 +14,22 @@ from synth.files import write_text
 from synth.kinds import TUNED_KINDS
 from synth.topology import loading
 from synth.tuning import runtimes, shipped
+from synth.tuning.measured import Correction
+from synth.tuning.sweep import sweep
 from synth.tuning.table import ANY_DTYPE
-from synth.tuning.tables import Supply
+from synth.tuning.workers import Workers
 
 
-def regenerate(node: str, nodes: int) -> None:
-    """Solve one node type at one scale, whatever the cache holds, and replace its two files."""
-    cluster = loading.cluster(node, nodes=nodes)
-    target = runtimes.parse_target(None, cluster.gpu.vendor)
-    tables = Supply(cluster).solve(runtimes.requests_for(target, TUNED_KINDS, ANY_DTYPE, shipped.EFFORT))
+def regenerate(node_and_scale: tuple[str, int]) -> str:
+    """Solve one node type at one scale, whatever the cache holds, and replace its two files. Says so."""
+    (node, nodes), start_s = node_and_scale, time.process_time()
+    cluster, tables = loading.cluster(node, nodes=nodes), []
+    target, inputs = runtimes.parse_target(None, cluster.gpu.vendor), shipped.inputs_digest(node, nodes)
+    for kind in TUNED_KINDS:
+        requests = runtimes.requests_for(target, [kind], ANY_DTYPE, shipped.EFFORT)
+        tables += sweep(cluster, dict.fromkeys(requests, Correction()))
     schedules = {name: schedule for table in tables for name, schedule in table.schedules.items()}
-    inputs, bare = shipped.inputs_digest(node, nodes), tuple(replace(table, schedules={}) for table in tables)
+    bare = tuple(replace(table, schedules={}) for table in tables)
     shelf = _json(shipped.Shelf(shipped.FORMAT, node, nodes, inputs, cluster.digest(), bare))
     shipped.rows_path(node, nodes).parent.mkdir(parents=True, exist_ok=True)
     lines = ",\n".join(f"{_json(name)}:{_json(schedules[name])}" for name in sorted(schedules))
@@ -32,7 +37,7 @@ def regenerate(node: str, nodes: int) -> None:
     for start in ('{"request"', '{"min_bytes"'):  # a line for each table and row, for readable diffs
         shelf = shelf.replace(start, f"\n{start}")
     write_text(shipped.rows_path(node, nodes), shelf + "\n")
-    shipped.shelf_for.cache_clear()
+    return f"{shipped.rows_path(node, nodes)}: {time.process_time() - start_s:.0f} s of CPU"
 
 
 @click.command()
@@ -41,11 +46,10 @@ def regenerate(node: str, nodes: int) -> None:
 @click.option("--stale", is_flag=True, help="Only tables that are missing, or whose data files have changed.")
 def command(node_types: Iterable[str], scales: Iterable[int], stale: bool) -> None:
     """Regenerate algorithms/tables/: all of it, or some node types and scales."""
-    for nodes, node in product(scales or shipped.SCALES, node_types or shipped.NODES):
-        if not (stale and shipped.shelf_for(node, nodes)):
-            start_s = sum(os.times()[:4])
-            regenerate(node, nodes)
-            click.echo(f"{shipped.rows_path(node, nodes)}: {sum(os.times()[:4]) - start_s:.0f} s of CPU")
+    wanted = product(scales or shipped.SCALES, node_types or shipped.NODES)
+    tasks = [(node, nodes) for nodes, node in wanted if not (stale and shipped.shelf_for(node, nodes))]
+    for line in Workers().map("Regenerating", regenerate, tasks):
+        click.echo(line)
 
 
 def _json(value: object) -> str:

@@ -31,7 +31,7 @@ from synth.tuning import runtimes
 from synth.tuning.crossovers import MARGIN, STOCK_RUNS, Candidate, choose, rows_of, size_grid
 from synth.tuning.measured import Correction, factors
 from synth.tuning.stock import best_queue_pairs, stock_rows, stock_us
-from synth.tuning.table import Request, Row, Table, digest, usual_placement
+from synth.tuning.table import MIN_BYTES, Request, Row, Table, digest, usual_placement
 from synth.units import ELEMENT_BYTES
 
 MAX_SCRATCH_BYTES = 4 << 30
@@ -43,6 +43,7 @@ LEGACY_SCRATCH_BYTES = 512 << 20
 _ROW_GAIN = 0.04
 _LEGACY_ROW_GAIN = 0.4  # it loads only four plans, so each must cover many sizes
 _WORTH_FINDING = 0.97  # of the best time so far
+_FLAT = 1.03  # sizes whose time is this near to the smallest size's want the same plan
 _OCTAVES_APART = {"low": 4, "normal": 2, "high": 1}  # the sizes searched at; twice that on a large cluster
 _LARGE_RANKS = 128
 
@@ -52,6 +53,7 @@ class _Find:
     candidate: Candidate
     schedule: Schedule
     call: Call
+    latency_us: float  # its time at the smallest size, whether or not it may run there
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,8 +97,13 @@ class _Sweep:
         return mscclpp.MIN_SIZE_BYTES if self.request.target == "mscclpp" else self.request.max_bytes
 
     def call(self, size_bytes: int) -> Call:
+        """The largest round size stands for all above it, so that its plans have scratch to spare."""
         request = self.request
-        sizes = size_bytes, size_bytes, size_bytes
+        sizes = (
+            size_bytes,
+            size_bytes,
+            request.max_bytes if size_bytes == self.round_sizes[-1] else size_bytes,
+        )
         return Call(request.target, *sizes, request.dtype, request.in_place, None, self.max_scratch_bytes)
 
     def find(self, realization: Realization, call: Call) -> _Find:
@@ -113,7 +120,8 @@ class _Sweep:
             lowering=dict(realization.lowering),
         )
         time_us[self._is_barred(realization)] = np.inf
-        return _Find(Candidate(row, time_us, realization.scratch_share), schedule, call)
+        latency_us = float(curve.time_us(MIN_BYTES))
+        return _Find(Candidate(row, time_us, realization.scratch_share), schedule, call, latency_us)
 
     def chosen(self, finds: Sequence[_Find]) -> Ints:
         row_gain = _LEGACY_ROW_GAIN if self.request.target == runtimes.LEGACY else _ROW_GAIN
@@ -174,7 +182,10 @@ def sweep(
 
 
 def _explore(sweep: _Sweep, search: Search) -> list[_Find]:
-    """Search only where the bound leaves room to beat both the stock library and what has been found."""
+    """Search only where there is room to beat both the stock library and what has been found.
+
+    Nothing beats the bound, nor the quickest time that any plan has for the smallest message.
+    """
     anchors = _anchors(sweep)
     backend_for(sweep.request.target).max_peers(sweep.cluster, sweep.call(anchors[0]))
     finds: list[_Find] = []
@@ -185,7 +196,8 @@ def _explore(sweep: _Sweep, search: Search) -> list[_Find]:
             break
         span = np.flatnonzero(sweep.round_sizes == size_bytes)[0]
         under_us = to_beat_us[span, 0] / factors(sweep.correction.tuned, sweep.sizes[span, 0])
-        if launch_us(sweep.cluster, "stream") + search.solver.bound_us_per_byte * size_bytes >= under_us:
+        bound_us = launch_us(sweep.cluster, "stream") + search.solver.bound_us_per_byte * size_bytes
+        if under_us <= max(bound_us, _FLAT * min((find.latency_us for find in finds), default=0)):
             continue
         call = sweep.call(size_bytes)
         for realization in search.realizations(call, float(under_us)):
@@ -201,7 +213,8 @@ def _anchors(sweep: _Sweep) -> list[int]:
     sizes = sorted(set(sweep.round_sizes.tolist()))
     sizes = [size for size in sizes if sweep.request.min_bytes <= size <= sweep.max_plan_bytes] or sizes[-1:]
     apart = _OCTAVES_APART[sweep.request.effort] * (2 if sweep.cluster.ranks > _LARGE_RANKS else 1)
-    return list(dict.fromkeys(sizes[:: 4 * apart] + sizes[:: 2 * apart] + sizes[::apart]))
+    below = sizes[:-2] or sizes  # the largest size stands in for its neighbour
+    return list(dict.fromkeys(below[:: 4 * apart] + sizes[-1:] + below[:: 2 * apart] + below[::apart]))
 
 
 def _placed_anew(sweep: _Sweep, finds: Sequence[_Find]) -> Iterator[_Find]:
