@@ -29,8 +29,8 @@ from synth.topology import loading
 from synth.topology.documents import write_cluster_file
 from synth.topology.model import Cluster, Constant
 
-_SITE_SPREAD, _DEVICE_SPREAD = 1.0, 0.25
-"""Of a constant's logarithm, before the logs are read. A GPU's or NIC's own pace varies less by site."""
+_SITE_SPREAD, _GPU_SPREAD = 1.0, 0.25
+"""Of a constant's logarithm, before the logs are read. A GPU's own pace varies little from site to site."""
 
 _POINTS = 16  # neighbouring sizes err alike, so a sweep is worth only so many independent points
 _DETERMINED = 2.0  # the logs determine a constant if they narrow it by this factor
@@ -161,11 +161,7 @@ def _fit_determined(sweeps: Sequence[Sweep], names: list[str]) -> dict[str, floa
 
 
 def _spread(name: str) -> float:
-    return (
-        _DEVICE_SPREAD
-        if name.startswith(("block.", "ll.", "ll128.", "simple.", "network.message"))
-        else _SITE_SPREAD
-    )
+    return _GPU_SPREAD if name.startswith(("block.", "ll.", "ll128.", "simple.")) else _SITE_SPREAD
 
 
 def _fit(sweeps: Sequence[Sweep], names: list[str]) -> tuple[dict[str, float], Floats]:
