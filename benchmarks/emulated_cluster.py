@@ -287,6 +287,12 @@ def main() -> None:
             report(everywhere, Path(folder), options)
 
 
+def core_ticks() -> np.ndarray:
+    """How long the machine's cores have been idle, and how long they have run."""
+    ticks = [int(word) for word in Path("/proc/stat").read_text().split()[1:9]]
+    return np.array([ticks[3] + ticks[4], sum(ticks)])
+
+
 def report(everywhere: Everywhere, folder: Path, options: argparse.Namespace) -> None:
     host = everywhere(probe)[0]
     print(
@@ -294,6 +300,7 @@ def report(everywhere: Everywhere, folder: Path, options: argparse.Namespace) ->
         f"Measured for each rank: {host.link_gbs * 1e3:.0f} MB/s within its node, {host.memory_gbs:.1f} GB/s "
         f"in memory, {host.stage_us:.0f} us per batch and {host.message_us:.0f} us per send or receive."
     )
+    before = core_ticks()
     for slow in (False, True):
         mbits = [options.mbit * (SLOW_SHARE if slow and rank == SLOW_RANK else 1) for rank in range(RANKS)]
         everywhere(shape_own_end, mbits)
@@ -304,6 +311,9 @@ def report(everywhere: Everywhere, folder: Path, options: argparse.Namespace) ->
         but = f", but rank {SLOW_RANK}'s at {min(mbits):g} Mb/s" if slow else ""
         rows = (row(everywhere, cluster, name, options.size, options.repeats) for name in options.only)
         print_table(f"Links between nodes at {options.mbit:g} Mb/s{but}", COLUMNS, rows)
+    idle, total = core_ticks() - before
+    doubt = " The CPU was the limit: stop other work, or lower --mbit." if idle < total / 2 else ""
+    print(f"\nThe cores were idle {idle / total:.0%} of the time.{doubt}")
 
 
 if __name__ == "__main__":
