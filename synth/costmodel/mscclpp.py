@@ -32,6 +32,9 @@ _CONSTANTS = ("mscclpp.op_us", "mscclpp.signal_us", "mscclpp.block_share", "bloc
 _Stage = tuple[int, bool]
 """The signals between ranks that precede an action, and whether it goes through a port."""
 
+Message = tuple[int, bool, int, int, int]
+"""Its stage, and then its sender, receiver and chunks."""
+
 
 @dataclass(frozen=True, eq=False)
 class _Traffic:
@@ -78,6 +81,13 @@ def analyse_lanes(
     return curves
 
 
+@without_collector()
+def messages(plan: ExecutionPlan) -> list[Message]:
+    """All that passes between ranks in a plan that can be priced. A signal has no chunks."""
+    order, _ = run(plan, scripts_of(plan))
+    return _messages(order, _stages(order))
+
+
 def _stages(order: list[tuple[Script, Action]]) -> list[_Stage]:
     reached: Counter[Script] = Counter()
     signals: dict[Line | None, deque[int]] = defaultdict(deque)
@@ -92,6 +102,14 @@ def _stages(order: list[tuple[Script, Action]]) -> list[_Stage]:
     return stages
 
 
+def _messages(order: list[tuple[Script, Action]], stages: list[_Stage]) -> list[Message]:
+    return [
+        (*stage, *flow)
+        for (script, action), stage in zip(order, stages, strict=True)
+        for flow in _flows(script.rank, action)
+    ]
+
+
 def _traffic(
     cluster: Cluster,
     plan: ExecutionPlan,
@@ -99,12 +117,7 @@ def _traffic(
     stages: list[_Stage],
     queue_pairs: int,
 ) -> _Traffic:
-    rows = [
-        (*stage, *flow)
-        for (script, action), stage in zip(order, stages, strict=True)
-        for flow in _flows(script.rank, action)
-    ]
-    if not rows:
+    if not (rows := _messages(order, stages)):
         return _Traffic({}, {}, Term.line("nothing to send", 0.0, 0.0), [])
     depth, port, src, dst, chunks = np.array(rows, np.int64).T
     (leader, stage), (first, flow) = group_rows(depth, port), group_rows(src, dst)

@@ -1,0 +1,76 @@
+"""`synth report`."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import click
+
+from synth.cli import options
+from synth.cli.output import print_json, progress, warn
+
+
+@click.command("report")
+@options.cluster
+@click.argument("files", nargs=-1, metavar="[FILE]...", type=click.Path(readable=False))
+@options.output("The page to write.", required=True, metavar="FILE.html")
+@options.nodes
+@options.fabric
+@options.ranks
+@options.ideal
+@click.option(
+    "--collective",
+    metavar="NAME",
+    help="What to plan if no FILE is a plan, and what the logs measure.  [default: the logs', or allreduce]",
+)
+@options.size(
+    help="The message size at which plans are drawn.  [default: 16MB, or the nearest in a plan's range]"
+)
+@options.target
+@options.effort
+@options.as_json
+def command(
+    cluster: str,
+    files: tuple[str, ...],
+    output: str,
+    nodes: int | None,
+    fabric: str | None,
+    ranks: str | None,
+    ideal: bool,
+    collective: str | None,
+    size: str | None,
+    target: str | None,
+    effort: str,
+    as_json: bool,
+) -> None:
+    """Draw a cluster and its plans on one self-contained HTML page.
+
+    Each FILE is a plan of any target, or the output of nccl-tests. Without a plan, the page shows the tuned
+    tables and a plan that is made for it.
+
+    \b
+    Examples:
+      synth report ndv4 --nodes 2 -o report.html
+      synth report ndv4 --nodes 4 a2a.xml alltoall_perf.log -o report.html
+    """
+    with progress(f"Reading {cluster}") as tell:
+        from synth.report.page import write_report
+        from synth.topology import loading
+
+        machine = loading.cluster(cluster, nodes=nodes, fabric=fabric, ranks=ranks)
+        report = write_report(
+            machine.ideal() if ideal else machine,
+            files,
+            output,
+            collective=collective,
+            size=size,
+            target=target,
+            effort=effort,
+            progress=tell,
+        )
+    for note in report.left_out:
+        warn(note)
+    if as_json:
+        print_json(dataclasses.asdict(report))
+    else:
+        click.echo(f"Wrote {click.format_filename(report.path)}")

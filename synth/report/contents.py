@@ -1,0 +1,198 @@
+"""Gathers what a report shows, and leaves out what would take minutes."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from synth.costmodel.curve import Curve
+from synth.costmodel.logs import Log, read_logs
+from synth.errors import InfeasibleError, InputError, VerificationError
+from synth.files import StrPath, read_bytes
+from synth.kinds import TUNED_KINDS, Kind
+from synth.planner import planning
+from synth.planner.costing import curve_of
+from synth.planner.plan_files import AnyPlan, read_plan
+from synth.planner.search import Progress
+from synth.report.bandwidth import Chart, plan_line, table_line
+from synth.schedule import Schedule
+from synth.solve.bound import bound
+from synth.targets.msccl.program import Program
+from synth.targets.msccl.reader import MAX_FILE_BYTES
+from synth.topology.model import Cluster
+from synth.tuning.table import ANY_DTYPE, Request, Table, parse_effort, usual_placement
+from synth.tuning.tables import Supply
+from synth.tuning.workers import Workers
+from synth.units import MAX_SIZE_BYTES, parse_size
+
+DEFAULT_BYTES = 16 << 20
+MAX_SWEPT_RANKS = 64
+MAX_SHOWN_PLANS = 6
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    """One plan, and the size at which it is shown."""
+
+    name: str
+    kind: Kind
+    size_bytes: int
+    min_bytes: int
+    max_bytes: int
+    curve: Curve
+    plan: AnyPlan
+    program: Program | None  # what has thread blocks to draw
+    root: int = 0
+    bound_us_per_byte: float | None = None  # known, with the plan verified, if it was made for this report
+
+
+@dataclass(frozen=True, eq=False)
+class Contents:
+    cluster: Cluster
+    charts: list[Chart]
+    subjects: list[Subject]
+    left_out: list[str]
+
+
+def gather(
+    cluster: Cluster,
+    files: Sequence[StrPath],
+    *,
+    collective: str | None,
+    size: int | str | None,
+    target: str | None,
+    effort: str,
+    progress: Progress,
+) -> Contents:
+    kind = None if collective is None else Kind.parse(collective)
+    size_bytes, effort = None if size is None else parse_size(size), parse_effort(effort)
+    logs: list[Log] = []
+    subjects: list[Subject] = []
+    names = Counter(Path(path).name for path in set(files))
+    for path in dict.fromkeys(files):
+        progress(f"Reading {path}", None)
+        if _is_plan(path):
+            name = Path(path).name if names[Path(path).name] == 1 else str(path)
+            subjects.append(_read(cluster, path, name, target, size_bytes))
+        else:
+            logs += read_logs(path, cluster.ranks, kind)
+    left_out: list[str] = []
+    tables: dict[Kind, Table] = {}
+    kinds = [*(subject.kind for subject in subjects), *(log.kind for log in logs)]
+    if not subjects:
+        target, first = planning.checked_target(cluster, target), kind or next(iter(kinds), Kind.ALLREDUCE)
+        try:
+            subjects.append(_made(cluster, first, size_bytes or DEFAULT_BYTES, target, effort, progress))
+        except InfeasibleError as error:
+            left_out.append(f"There is no {first} plan to show. {error}")
+        supply = Supply(cluster, workers=Workers(progress=progress))
+        tables = _tables(supply, [first, *kinds] if kind or kinds else TUNED_KINDS, target, effort, left_out)
+        kinds = [first, *kinds, *tables]
+    if len(subjects) > MAX_SHOWN_PLANS:
+        left_out.append(
+            f"The charts have all {len(subjects)} plans; the first {MAX_SHOWN_PLANS} have sections."
+        )
+    if Kind.ALLTOALLV in kinds:
+        left_out.append("An uneven all-to-all has no bandwidth chart: its plan serves one traffic matrix.")
+    progress("Finding bounds", None)
+    charted = [each for each in dict.fromkeys(kinds) if each is not Kind.ALLTOALLV and cluster.ranks > 1]
+    charts = [_chart(cluster, each, tables.get(each), subjects, logs) for each in charted]
+    return Contents(cluster, charts, subjects[:MAX_SHOWN_PLANS], left_out)
+
+
+def _is_plan(path: StrPath) -> bool:
+    """XML or a JSON object. A log may begin with anything else, a launcher's `[1,0]` included."""
+    return bool(
+        re.match(rb"(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*[<{]", read_bytes(path, MAX_FILE_BYTES))
+    )
+
+
+def _read(cluster: Cluster, path: StrPath, name: str, target: str | None, size_bytes: int | None) -> Subject:
+    plan = read_plan(path, target, vendor=cluster.gpu.vendor)
+    try:
+        curve = curve_of(cluster, plan, target)
+    except (InputError, VerificationError) as error:
+        raise type(error)(f"{path}: {error}") from error
+    program, root, low, high = None, 0, 0, MAX_SIZE_BYTES
+    if isinstance(plan, Schedule):
+        kind, root = plan.collective.kind, plan.collective.root
+        if (pieces := plan.collective.pieces) is not None:
+            size_bytes = int(np.bincount(pieces.origin, pieces.length_bytes).max(initial=1))
+    elif isinstance(plan, Program):
+        program, kind, root, low, high = (
+            plan,
+            plan.kind,
+            plan.root or 0,
+            plan.min_bytes,
+            plan.max_bytes or high,
+        )
+    else:
+        kind, low, high = (
+            plan.kind,
+            *(plan.size_ratio * n for n in (plan.min_message_size, plan.max_message_size)),
+        )
+    return Subject(name, kind, size_bytes or _size_in(low, high), low, high, curve, plan, program, root)
+
+
+def _size_in(min_bytes: int, max_bytes: int) -> int:
+    """The power of two in this range that is nearest to the default size, or else its lower end."""
+    powers = [1 << power for power in range(41) if min_bytes <= 1 << power <= max_bytes]
+    lowest = min(max(min_bytes, 1), MAX_SIZE_BYTES)
+    return min(powers, key=lambda size: abs(size - DEFAULT_BYTES), default=lowest)
+
+
+def _made(
+    cluster: Cluster, kind: Kind, size_bytes: int, target: str, effort: str, progress: Progress
+) -> Subject:
+    if kind is Kind.ALLTOALLV:
+        raise InputError("An alltoallv needs its traffic. Make a plan with `synth plan`, and give that file.")
+    made = planning.plan(cluster, kind, size_bytes, target=target, effort=effort, progress=progress)
+    found, sizes = made._realization, (made.size_bytes, made.min_bytes, made.max_bytes)
+    program = found.program if isinstance(found.program, Program) else None
+    bound_us_per_byte = made.bound_us / made.size_bytes
+    return Subject(made.algorithm, kind, *sizes, found.curve, found.schedule, program, 0, bound_us_per_byte)
+
+
+def _tables(
+    supply: Supply, kinds: Sequence[Kind], target: str, effort: str, left_out: list[str]
+) -> dict[Kind, Table]:
+    """Those that are shipped or cached. Only a small cluster is swept for the others."""
+    tables, unswept, may_solve = {}, [], 1 < supply.cluster.ranks <= MAX_SWEPT_RANKS
+    for kind in (each for each in TUNED_KINDS if each in kinds):
+        request = Request(kind, usual_placement(kind), target, ANY_DTYPE, effort)
+        try:
+            found = supply.tables([request]) if may_solve else supply.known([request])
+        except InfeasibleError as error:
+            left_out.append(f"There is no tuned table for {kind}. {error}")
+            continue
+        if found:
+            tables[kind] = found[0][0]
+        elif supply.cluster.ranks > 1:
+            unswept.append(kind)
+    if unswept:
+        left_out.append(
+            f"The tuned plans for {', '.join(unswept)} are left out, because a sweep over all sizes is slow. "
+            "After synth tune with the same cluster, target and effort, a report has them."
+        )
+    return tables
+
+
+def _chart(
+    cluster: Cluster, kind: Kind, table: Table | None, subjects: list[Subject], logs: list[Log]
+) -> Chart:
+    own, measured = (
+        [each for each in subjects if each.kind is kind],
+        [log for log in logs if log.kind is kind],
+    )
+    root = own[0].root if own else 0
+    known = own[0].bound_us_per_byte if own else None
+    bound_us_per_byte = bound(cluster, kind, root) if known is None else known
+    if table:
+        return Chart(cluster, kind, bound_us_per_byte, [table_line(table)], measured, table.queue_pairs)
+    lines = [plan_line(each.name, each.curve, each.min_bytes, each.max_bytes) for each in own]
+    return Chart(cluster, kind, bound_us_per_byte, lines, measured, root=root)
