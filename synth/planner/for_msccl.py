@@ -45,13 +45,20 @@ def realizations(cluster: Cluster, schedule: Schedule, call: Call, tries: int) -
     subject, room = _subject(cluster, schedule), Room(call, cluster.gpu.multiprocessors)
     protocols = subject.protocols(room)
     subject.check(room)
-    attempts = _attempts(subject, room, protocols)
-    for done in range(tries):
-        batch = _one_try(attempts)
+
+    def time_us(realization: Realization) -> float:
+        return float(realization.curve.time_us(call.size_bytes))
+
+    attempts, best = _attempts(subject, room, protocols), None
+    for left in range(tries, 0, -1):
+        tapered = _tapered(subject, room, best) if best and left == 1 else []
+        batch = tapered or _one_try(attempts)
         if batch:
-            yield min(batch, key=lambda realization: float(realization.curve.time_us(call.size_bytes)))
-        elif not done:
+            yield (made := min(batch, key=time_us))
+            best = min(best or made, made, key=time_us)
+        elif not best:
             yield _frugal(subject, room, protocols)
+            return
 
 
 def realize(cluster: Cluster, schedule: Schedule, call: Call, lowering: Lowering) -> Realization:
@@ -95,6 +102,19 @@ def _one_try(attempts: Iterator[Realization]) -> list[Realization]:
         if work >= _STEPS_OF_A_TRY:
             break
     return batch
+
+
+def _tapered(subject: _Subject, room: Room, best: Realization) -> list[Realization]:
+    """A long pipeline of large slices may fill sooner with thin ones at its ends. The formula cannot tell."""
+    parameters = replace(msgspec.convert(dict(best.lowering), Parameters), taper=4)
+    slice_bytes = room.call.size_bytes / best.multiple_of_elements
+    payloads = slice_bytes / room.limits.payload_bytes[parameters.protocol]
+    if parameters.slices < 16 or subject.cluster.nodes == 1 or not 1 / 8 <= payloads <= 1:
+        return []
+    try:
+        return [subject.realize(parameters, room)]
+    except LimitError:
+        return []
 
 
 def _frugal(subject: _Subject, room: Room, protocols: list[Protocol]) -> Realization:

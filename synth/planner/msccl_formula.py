@@ -124,5 +124,7 @@ def _iteration_us(rows: Outline, shapes: Shapes, message: _Message, links: _Link
         rows.repeats * np.minimum(links.wave_us, longest_us) * (message.crossing_us == longest_us)
     ).sum(axis=0)
     rest_us = np.maximum(rest_us, (links.total_us + uneven_us * barriers - done_us).max(axis=0))
+    copying_steps = (rows.repeats * (cuts.copies > 0).any(axis=1, keepdims=True)).sum(axis=0)
+    coupled |= copying_steps > grid.stages  # as are helpers that serve several steps
     drained_us = (coupled * (chain_us / lanes.groups + rest_us)).max(axis=(0, 1))
     return np.maximum(chain_us + rest_us, period_us), np.maximum(period_us, drained_us)

@@ -37,7 +37,7 @@ class Guess:
         """How many parameters differ. Those that only scale the plan count half."""
         theirs = vars(other.parameters)
         changed = [name for name, value in vars(self.parameters).items() if value != theirs[name]]
-        return max(1, sum(0.5 if name in ("slices", "blocks", "lag") else 1 for name in changed))
+        return max(1, sum(0.5 if name in ("slices", "blocks", "far_lanes", "lag") else 1 for name in changed))
 
     def would_share(self, refusal: LimitError, misfit: Guess, misfits: int) -> bool:
         """Whether it should break the same limit. With each misfit, the formula is trusted less."""
@@ -45,7 +45,9 @@ class Guess:
         same_data = (mine.buffered, mine.packed) == (theirs.buffered, theirs.packed)
         if isinstance(refusal, ScratchError):
             return same_data and (mine.sharing is not Sharing.RELAYS or theirs.sharing is Sharing.RELAYS)
-        alike = same_data and (mine.sharing, mine.stages) == (theirs.sharing, theirs.stages)
+        alike = same_data and all(
+            vars(mine)[name] == vars(theirs)[name] for name in ("sharing", "stages", "helpers")
+        )
         return (alike or misfits > 2) and self.steps >= misfit.steps * (1 - 0.1 * misfits)
 
 

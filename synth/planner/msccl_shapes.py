@@ -27,16 +27,19 @@ _VECTOR_BYTES = 16  # the kernels' widest access; chunks that it does not divide
 _WHOLE_BYTES = 256 << 10  # a network transfer of up to about a NIC's bytes in flight is never cut up
 _MOST_PACED_RANKS = 64  # pacing takes a pass over the waiting jobs for each tick
 _MOST_PARTED_MOVES = 32  # per rank; with more, whole sums keep the blocks busy
+_MOST_PARTED_BYTES = 64 << 10  # larger slices gain more from being cut into further slices
+_NIC_LANES = 3  # about as many blocks as keep a NIC busy
 _SHARINGS = list(Sharing)
-_RELAYS, _ALL = _SHARINGS.index(Sharing.RELAYS), _SHARINGS.index(Sharing.ALL)
+_NONE, _RELAYS, _ALL = (_SHARINGS.index(each) for each in (Sharing.NONE, Sharing.RELAYS, Sharing.ALL))
 
 
 @dataclass(frozen=True, eq=False)
 class Grid:
-    """One column for each of `Parameters` but the protocol."""
+    """One column for each of `Parameters` but the protocol and the taper."""
 
     slices: Floats
     blocks: Floats
+    far_lanes: Floats
     stages: Floats
     lag: Floats
     count: Floats
@@ -52,7 +55,7 @@ class Grid:
 
     def parameters(self, row: int, protocol: Protocol) -> Parameters:
         numbers = [int(column[row]) for column in vars(self).values()]
-        values: list[Any] = [*numbers[:6], _SHARINGS[numbers[6]], *map(bool, numbers[7:])]
+        values: list[Any] = [*numbers[:7], _SHARINGS[numbers[7]], *map(bool, numbers[8:])]
         return Parameters(protocol, *values)
 
 
@@ -104,12 +107,14 @@ def _combinations(collective: Collective, rows: Outline, room: Room) -> Grid:
     """Without the choices that cannot matter to this schedule."""
     limits, visits = room.limits, int(np.ceil(rows.visits.max()))
     longest = (rows.chunks / np.where(_scattered(rows), 1, rows.runs)).max()
+    far_peers = int((rows.peers * (rows.kind == LinkKind.NETWORK)).max())
     woven = (rows.visits > 1.2) & (rows.peers > 1) & (collective.kind.reduces | (rows.laps > 1))
     axes = (
         _slice_counts(room.call.size_bytes // collective.buffer_chunks, ELEMENT_BYTES[room.call.dtype]),
         [max(1, room.blocks * eighths // 8) for eighths in (8, 5, 3)],
+        [limits.channels, *([-(-_NIC_LANES // far_peers)] if far_peers else [])],
         sorted({1, min(visits, 2), min(visits, 8), _least_stages(rows, room)}),
-        [1, 3, 0],
+        [3, 1, 0],
         [limits.count, *(count for count in (8, 4, 2, 1) if count < longest)],
         [1, 4, 8] if (rows.operands > 3).any() and _total(rows, rows.chunks) <= _MOST_PARTED_MOVES else [1],
         range(len(_SHARINGS)),
@@ -128,6 +133,7 @@ def _sensible(collective: Collective, rows: Outline, room: Room, grid: Grid) -> 
     kept: Bools = np.where(relays, (grid.lag == 0) & _relaying(rows).any() & ~paced, (grid.lag > 0) | paced)
     kept &= (grid.lag < 2) | (grid.stages < rows.visits.max()) & (grid.slices > 2) & ~paced
     kept &= ~paced | (grid.stages < 3)
+    kept &= (grid.far_lanes == limits.channels) | (grid.slices > 2) & (grid.sharing == _NONE)
     kept &= ~relays | (grid.stages == _least_stages(rows, room))
     copies = (grid.buffered + grid.packed > 0) | (collective.kind.reduces and not limits.fuses)
     kept &= (grid.helpers > 0) | copies | (grid.sharing == _ALL)
@@ -136,6 +142,7 @@ def _sensible(collective: Collective, rows: Outline, room: Room, grid: Grid) -> 
         kept &= (grid.packed > 0) & (grid.slices == 1) & (grid.count == limits.count)
     chunks = (grid.slices * grid.parts).astype(np.int64) * collective.buffer_chunks
     parted = ((grid.buffered > 0) | (not limits.fuses)) & (grid.slices <= 8) & (grid.stages == 1) & ~paced
+    parted &= room.call.size_bytes / collective.buffer_chunks / grid.slices <= _MOST_PARTED_BYTES
     kept &= (grid.parts == 1) | parted & (room.call.size_bytes % (chunks * _VECTOR_BYTES) == 0)
     kept &= chunks <= limits.offset + 1
     runs = np.where(_scattered(rows) & (grid.packed[kept] > 0), np.float32(1), rows.runs)
@@ -213,6 +220,7 @@ def _spread(
     level = grid.blocks / (_total(rows, ends * load + helping) + own * LOCAL_LOAD * collective.split)
     level = np.minimum(level, (grid.blocks - least_helpers) / _total(rows, ends * load))
     width = np.minimum(np.floor(level * load), np.minimum(cuts.items, room.channels // groups))
+    width = np.where(rows.kind == LinkKind.NETWORK, np.minimum(width, grid.far_lanes), width)
     turns = np.ceil(cuts.items / np.maximum(width, least) - 1e-3)
     width = np.maximum(least, np.ceil(cuts.items / turns - 1e-3))
     rounds = np.where(width > cuts.items, np.ceil(cuts.items * crowding / width), turns * crowding)

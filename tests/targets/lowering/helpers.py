@@ -12,9 +12,13 @@ from synth.targets.msccl.lowering import Lowerer, Parameters, Room, Sharing
 KINDS = [kind for kind in Kind if kind is not Kind.ALLTOALLV]
 
 
+def chunks_per_chunk(parameters):
+    return int(parameters.thickness.sum()) * parameters.parts
+
+
 def lower(schedule, parameters=None, *, per_node=8, multiprocessors=108, size_bytes=None, **call):
     parameters = parameters or Parameters()
-    size_bytes = size_bytes or schedule.collective.buffer_chunks * parameters.slices * parameters.parts * 1024
+    size_bytes = size_bytes or schedule.collective.buffer_chunks * chunks_per_chunk(parameters) * 1024
     call = {"target": "msccl", "min_bytes": size_bytes, "max_bytes": 2 * size_bytes - 1, **call}
     room = Room(Call(size_bytes=size_bytes, **call), multiprocessors)
     return Lowerer(schedule, lambda a, b: a // per_node != b // per_node).lower(parameters, room)
@@ -39,6 +43,8 @@ def random_parameters(rng):
         lag=pick(0, 1, 3),
         paced=pick(False, True),
         parts=pick(1, 1, 1, 2),
+        taper=pick(0, 0, 2, 7),
+        far_lanes=pick(1, 32),
         count=pick(1, 2, 71),
         sharing=pick(*Sharing),
         buffered=pick(False, True),

@@ -9,7 +9,14 @@ from synth.targets.call import Protocol
 from synth.targets.msccl.lowering import Parameters, Sharing
 from synth.targets.msccl.program import SENDS, Buffer, Op
 from synth.targets.msccl.verifier import verify_program
-from tests.targets.lowering.helpers import KINDS, lower, random_parameters, random_schedule, schedule_of
+from tests.targets.lowering.helpers import (
+    KINDS,
+    chunks_per_chunk,
+    lower,
+    random_parameters,
+    random_schedule,
+    schedule_of,
+)
 
 MIB = 1 << 20
 
@@ -84,7 +91,7 @@ def test_any_schedule_lowered_any_way_verifies(kind, target):
             target=target,
             in_place=bool(rng.integers(2)) and (kind, target) != (Kind.ALLTOALL, "msccl-legacy"),
             per_node=int(rng.integers(1, 4)),
-            size_bytes=schedule.collective.buffer_chunks * parameters.slices * parameters.parts * chunk_bytes,
+            size_bytes=schedule.collective.buffer_chunks * chunks_per_chunk(parameters) * chunk_bytes,
         )
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from synth.arrays import Bools, Floats, Ints, group_rows, positions_within, row_keys, sort_order
 from synth.targets.msccl.limits import FIFO_DEPTH
+from synth.targets.msccl.lowering.layout import Far
 from synth.targets.msccl.lowering.parameters import Parameters, Room, Sharing
 from synth.targets.msccl.lowering.tasks import Tasks
 from synth.targets.msccl.program import NONE, Blocks
@@ -24,6 +25,7 @@ class Stages:
     sender: Ints
     receiver: Ints
     when: Ints  # orders stages by their first step and phase, and then by distance
+    far: Bools  # it crosses the network
     pair: Ints  # numbers the pairs of ranks
     jobs: Ints
     tasks: Ints
@@ -48,7 +50,7 @@ class Stages:
         return np.where(self.jobs >= 2 * self.abreast, self.abreast, self.jobs)
 
 
-def find_stages(tasks: Tasks, most: int, ranks: int) -> Stages:
+def find_stages(tasks: Tasks, most: int, ranks: int, far: Far) -> Stages:
     """Group the steps of each pair of ranks into at `most` so many stages."""
     first, moment = group_rows(tasks.sender, tasks.receiver, tasks.step)
     _, pair = group_rows(tasks.sender[first], tasks.receiver[first])
@@ -67,6 +69,7 @@ def find_stages(tasks: Tasks, most: int, ranks: int) -> Stages:
         tasks.sender[start],
         tasks.receiver[start],
         row_keys(tasks.step[start], tasks.phase[start], (tasks.receiver - tasks.sender)[start] % ranks),
+        far(tasks.sender[start], tasks.receiver[start]),
         pair[opening],
         jobs,
         tasks=np.bincount(stage),
@@ -96,7 +99,8 @@ def find_mates(tasks: Tasks, stages: Stages, parameters: Parameters, room: Room,
     receives is safe if each message fits its empty connection, and a step that is fused or put off
     is safe if two messages do.
     """
-    transfers = -(-stages.longest // room.limits.chunks_per_transfer(parameters.protocol, chunk_bytes))
+    longest = stages.longest * parameters.thickness.max()
+    transfers = -(-longest // room.limits.chunks_per_transfer(parameters.protocol, chunk_bytes))
     depth = FIFO_DEPTH[parameters.protocol]
     safe = (transfers <= depth) & ~stages.local
     anyone = len(stages) if parameters.sharing is Sharing.ALL else NONE
@@ -140,7 +144,7 @@ def open_lanes(
     room.require("channels", channels, room.channels)
     allowed = budget = min(parameters.blocks, room.blocks)
     while True:
-        width = _widths(stages, mates, least, parameters.slices, budget, room.channels // groups)
+        width = _widths(stages, mates, least, parameters, budget, room.channels // groups)
         lanes = _assign_blocks(stages, mates, width, group, groups, ranks)
         if lanes.most_blocks <= allowed or np.array_equal(width, least):
             room.require("thread blocks per GPU", lanes.most_blocks, room.blocks)
@@ -161,9 +165,13 @@ def _channel_groups(stages: Stages, room: Room, ranks: int) -> tuple[Ints, int]:
     return distance % groups, groups
 
 
-def _widths(stages: Stages, mates: Mates, least: Ints, slices: int, blocks: int, channels: int) -> Ints:
+def _widths(
+    stages: Stages, mates: Mates, least: Ints, parameters: Parameters, blocks: int, channels: int
+) -> Ints:
     """The lanes of each stage that make the busiest lane as light as these blocks and channels allow."""
+    slices = parameters.slices
     items, most = stages.strands * slices, np.where(least > 0, stages.abreast * slices, 0)
+    most = np.where(stages.far, np.minimum(most, min(parameters.far_lanes, channels)), most)
     ranks = int(stages.receiver.max()) + 1
     per_item, remote = stages.load / stages.strands, ~stages.local
     connections = np.bincount(stages.pair, stages.load)[stages.pair]

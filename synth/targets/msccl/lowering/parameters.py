@@ -6,13 +6,16 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Annotated
 
+import numpy as np
 from msgspec import Meta
 
+from synth.arrays import Ints
 from synth.errors import LimitError
 from synth.targets.call import Call, Protocol
 from synth.targets.msccl.limits import LIMITS, Limits
 
 _ANOTHER_PLAN = "Try another algorithm, fewer ranks, or a target without this limit, such as torch."
+TAPERED_THICKNESS = 4  # the mean thickness of tapered slices
 Positive = Annotated[int, Meta(ge=1)]
 
 
@@ -33,8 +36,11 @@ class Parameters:
     """Every combination gives a correct program, or a `LimitError`. They differ only in speed."""
 
     protocol: Protocol = Protocol.SIMPLE
-    slices: Positive = 1  # each chunk is cut into this many, which run side by side or one behind the other
+    slices: Annotated[int, Meta(ge=1, le=1 << 15)] = (
+        1  # each chunk is cut into this many, which run side by side or one behind the other
+    )
     blocks: int = 0  # per rank, dealt out in proportion to load; never fewer than the connections need
+    far_lanes: Positive = 32  # the most that a stage gets on the network, where more only queue at the NIC
     stages: Positive = 1  # the steps between two ranks form up to this many groups, on separate blocks
     lag: Annotated[int, Meta(ge=0, le=64)] = 1  # rounds of slices that a step runs ahead of the next
     count: Positive = 71  # the most chunks in one step
@@ -44,6 +50,17 @@ class Parameters:
     packed: bool = False  # a transfer over the network is copied together, to travel as one message
     helpers: bool = True  # copies and sums within a rank get blocks of their own
     paced: bool = False  # messages go in the order in which they should be ready, not in that of their steps
+    taper: Annotated[int, Meta(ge=0, le=7)] = 0  # slices grow until this eighth of their number, then shrink
+
+    @property
+    def thickness(self) -> Ints:
+        """Of each slice, in the program's chunks. Thin ones first and last fill and drain a pipeline sooner."""
+        if not self.taper:
+            return np.ones(self.slices, np.int32)
+        middle = (np.arange(self.slices) + 0.5) * 8 / self.slices
+        tent = np.cumsum(np.minimum(middle / self.taper, (8 - middle) / (8 - self.taper)))
+        extra = np.diff(np.rint(tent / tent[-1] * (TAPERED_THICKNESS - 1) * self.slices), prepend=0)
+        return 1 + extra.astype(np.int32)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from synth.targets.msccl.lowering.layout import Far, lay_out, pack
 from synth.targets.msccl.lowering.numbering import refined, renumbered
 from synth.targets.msccl.lowering.ordering import Ends, find_waits, fuse, order_ends
 from synth.targets.msccl.lowering.parameters import Parameters, Room
-from synth.targets.msccl.lowering.steps import drop_unused_scratch, write_steps
+from synth.targets.msccl.lowering.steps import Slicing, drop_unused_scratch, write_steps
 from synth.targets.msccl.lowering.tasks import Runs, Tasks, cut_tasks, find_runs
 from synth.targets.msccl.lowering.timetable import make_timetable
 from synth.targets.msccl.lowering.values import add_buffered_sums, add_chained_sums, place
@@ -38,15 +38,15 @@ class Lowerer:
 
     def lower(self, parameters: Parameters, room: Room) -> Program:
         """The program, or a `LimitError`."""
-        call, collective, slices = room.call, self.schedule.collective, parameters.slices
+        call, collective, thickness = room.call, self.schedule.collective, int(parameters.thickness.sum())
         collective = replace(collective, split=collective.split * parameters.parts)
-        chunks = collective.buffer_chunks * slices
+        chunks = collective.buffer_chunks * thickness
         room.require_chunks(chunks)
         room.require_iterations(chunks, parameters.protocol)
         tasks = self._cut(parameters, room)
-        blocks, steps, scratch = _arrange(tasks, collective, parameters, room)
+        blocks, steps, scratch = _arrange(tasks, collective, self._far, parameters, room)
         room.require_scratch(int(scratch.max()), chunks)
-        lengths = np.array([collective.input_chunks, collective.output_chunks]) * slices
+        lengths = np.array([collective.input_chunks, collective.output_chunks]) * thickness
         return Program(
             name=f"{collective.kind} {self.schedule.algorithm}",
             target=call.target,
@@ -68,7 +68,7 @@ class Lowerer:
     def _cut(self, parameters: Parameters, room: Room) -> Tasks:
         collective, parts = self.schedule.collective, parameters.parts
         seam = collective.split * parts if parameters.slices > 1 and collective.kind.shared_out else 0
-        count = min(parameters.count * parts, room.limits.count)
+        count = min(parameters.count * parts, room.limits.count // int(parameters.thickness.max()))
         key = (parts, room.call.target, room.call.in_place, seam, parameters.buffered, parameters.packed)
         if (key, count) not in self._tasks:
             if not is_small(self.schedule):
@@ -95,7 +95,7 @@ def _find_runs(versions: Versions, far: Far, seam: int, parameters: Parameters, 
 
 
 def _arrange(
-    tasks: Tasks, collective: Collective, parameters: Parameters, room: Room
+    tasks: Tasks, collective: Collective, far: Far, parameters: Parameters, room: Room
 ) -> tuple[Blocks, Steps, Ints]:
     """The blocks, their steps, and each rank's scratch chunks."""
     ranks, scratch = collective.ranks, tasks.scratch_chunks(collective.ranks)
@@ -103,20 +103,20 @@ def _arrange(
         nothing = np.zeros(0, np.int32)
         return Blocks(*np.array([[0], [NONE], [NONE], [0]])), Steps(*[nothing] * 9, nothing != 0), scratch
     room.require_elements(int(np.bincount(tasks.receiver).max()) * parameters.slices, ranks)
-    lanes, ends, waits = _spread(tasks, collective, parameters, room)
+    lanes, ends, waits = _spread(tasks, collective, far, parameters, room)
     blocks = lanes.blocks
     room.require_elements(int(np.bincount(blocks.rank, _lengths(ends, waits[0], blocks) + 1).max()), ranks)
-    steps = write_steps(ends, tasks, waits, blocks, collective.split, scratch)
-    return blocks, *drop_unused_scratch(steps, blocks, scratch * parameters.slices)
+    steps = write_steps(ends, tasks, waits, blocks, Slicing(parameters.thickness, collective.split, scratch))
+    return blocks, *drop_unused_scratch(steps, blocks, scratch * parameters.thickness.sum())
 
 
 def _spread(
-    tasks: Tasks, collective: Collective, parameters: Parameters, room: Room
+    tasks: Tasks, collective: Collective, far: Far, parameters: Parameters, room: Room
 ) -> tuple[Lanes, Ends, tuple[Ints, Ints]]:
     """Deal the tasks out to blocks, and again with more lanes wherever a block gets too many steps."""
     limit, slices, ranks = room.limits.steps, parameters.slices, collective.ranks
-    chunk_bytes = -(-room.call.max_bytes // (collective.buffer_chunks * slices))
-    stages = find_stages(tasks, parameters.stages, ranks)
+    chunk_bytes = -(-room.call.max_bytes // (collective.buffer_chunks * int(parameters.thickness.sum())))
+    stages = find_stages(tasks, parameters.stages, ranks, far)
     mates = find_mates(tasks, stages, parameters, room, chunk_bytes)
     hosted = stages.local & (not parameters.helpers and ranks > 1)
     least = np.where(hosted, 0, -(-stages.tasks * slices // limit))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,10 +13,30 @@ from synth.targets.msccl.lowering.values import BUFFER_SPAN, SCRATCH
 from synth.targets.msccl.program import NONE, READS, WRITES, Blocks, Buffer, Op, Steps
 
 
+@dataclass(frozen=True, eq=False)
+class Slicing:
+    """The slices of each share of the caller's buffers lie one after the other, as do those of scratch."""
+
+    thickness: Ints  # of each slice
+    split: int  # chunks in a share, before slicing
+    scratch: Ints  # chunks of each rank, before slicing
+
+    def locate(self, address: Ints, used: Bools, ends: Ends, blocks: Blocks) -> tuple[Ints, Ints]:
+        """The buffer and the offset of each row's slice."""
+        buffer = np.clip(address // BUFFER_SPAN, 0, Buffer.SCRATCH)
+        length = np.where(
+            address >= SCRATCH, np.maximum(self.scratch, 1)[blocks.rank][ends.block], self.split
+        )
+        share, within = np.divmod(address - buffer * BUFFER_SPAN, length)
+        before = np.cumsum(self.thickness, dtype=np.int32) - self.thickness
+        start = (share * int(self.thickness.sum()) + before[ends.slice]) * length
+        return buffer * used, np.where(used, start + within * self.thickness[ends.slice], NONE)
+
+
 def write_steps(
-    ends: Ends, tasks: Tasks, waits: tuple[Ints, Ints], blocks: Blocks, split: int, lengths: Ints
+    ends: Ends, tasks: Tasks, waits: tuple[Ints, Ints], blocks: Blocks, slicing: Slicing
 ) -> Steps:
-    """The steps, with a `nop` before each for every wait but its last. See `_offsets` for the arguments."""
+    """The steps, with a `nop` before each for every wait but its last."""
     waiter, awaited = waits
     rows = np.maximum(np.bincount(waiter, minlength=len(ends)), 1)
     row = np.cumsum(rows) - 1
@@ -29,8 +49,8 @@ def write_steps(
 
     reads_source = (ends.op == Op.S) | (ends.op >= Op.CPY)
     source = np.where(reads_source, tasks.source[ends.task], tasks.onto[ends.task])
-    source = _offsets(source, READS[ends.op], ends, blocks, split, lengths)
-    target = _offsets(tasks.target[ends.task], WRITES[ends.op], ends, blocks, split, lengths)
+    source = slicing.locate(source, READS[ends.op], ends, blocks)
+    target = slicing.locate(tasks.target[ends.task], WRITES[ends.op], ends, blocks)
     signals = np.zeros(len(ends), bool)
     signals[awaited] = True
     # The loader would merge a pass with the next one over the same place. A signal keeps them apart.
@@ -47,26 +67,11 @@ def write_steps(
         column(source[1], NONE, np.int32),
         column(target[0], Buffer.OUTPUT, np.int8),
         column(target[1], NONE, np.int32),
-        column(tasks.count[ends.task], 0, np.int16),
+        column(tasks.count[ends.task] * slicing.thickness[ends.slice], 0, np.int16),
         wait_block,
         wait_step,
         column(signals, 0, np.int8) != 0,
     )
-
-
-def _offsets(
-    address: Ints, used: Bools, ends: Ends, blocks: Blocks, split: int, lengths: Ints
-) -> tuple[Ints, Ints]:
-    """The buffer and the offset of each row's slice.
-
-    The slices of a share of `split` chunks lie one after the other, as do those of the rank's scratch,
-    which has `lengths` chunks.
-    """
-    buffer = np.clip(address // BUFFER_SPAN, 0, Buffer.SCRATCH)
-    offset = address - buffer * BUFFER_SPAN
-    stride = np.where(address >= SCRATCH, np.maximum(lengths, 1)[blocks.rank][ends.block], split)
-    share, within = np.divmod(offset, stride)
-    return buffer * used, np.where(used, (share * len(ends.sending) + ends.slice) * stride + within, NONE)
 
 
 def drop_unused_scratch(steps: Steps, blocks: Blocks, lengths: Ints) -> tuple[Steps, Ints]:
