@@ -69,14 +69,14 @@ def rows_of(
 ) -> tuple[Row, ...]:
     """One row for each stretch of spans that run the same candidate."""
     sizes, chosen = size_grid(request), chosen.copy()
-    for spans, low, high in _stretches(sizes, chosen):
+    for spans, low, high in stretches(sizes, chosen):
         if chosen[spans.start] != STOCK_RUNS:
             unit = candidates[chosen[spans.start]].row.multiple_of_elements * ELEMENT_BYTES[request.dtype]
             if unit > ELEMENT_BYTES[request.dtype] and high - high % unit < low:  # no call would select it
                 chosen[spans] = STOCK_RUNS
     stock = Candidate(Row(), baseline_us)
     rows = []
-    for spans, low, high in _stretches(sizes, chosen):
+    for spans, low, high in stretches(sizes, chosen):
         candidate = [*candidates, stock][chosen[spans.start]]
         samples = _samples(sizes[spans], candidate.time_us[spans], baseline_us[spans])
         scratch_bytes = int(np.ceil(candidate.scratch_share * high))
@@ -88,7 +88,8 @@ def rows_of(
     return tuple(rows)
 
 
-def _stretches(sizes: Ints, chosen: Ints) -> Iterator[tuple[slice, int, int]]:
+def stretches(sizes: Ints, chosen: Ints) -> Iterator[tuple[slice, int, int]]:
+    """The neighbouring spans that run the same candidate, with their first and last size."""
     for spans in list(runs(chosen)):
         yield spans, int(sizes[spans][0, 0]), int(sizes[spans][-1, 1])
 

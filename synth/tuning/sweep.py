@@ -22,13 +22,14 @@ from synth.planner.backend import Realization, backend_for
 from synth.planner.search import Search
 from synth.schedule import Schedule
 from synth.schedule.stored import to_document
-from synth.targets.call import Call
+from synth.targets.call import Call, Protocol
 from synth.targets.msccl.limits import LIMITS
+from synth.targets.msccl.lowering import Sharing
 from synth.targets.msccl.program import Program
 from synth.targets.mscclpp import limits as mscclpp
 from synth.topology.model import Cluster
 from synth.tuning import runtimes
-from synth.tuning.crossovers import MARGIN, STOCK_RUNS, Candidate, choose, rows_of, size_grid
+from synth.tuning.crossovers import MARGIN, STOCK_RUNS, Candidate, choose, rows_of, size_grid, stretches
 from synth.tuning.measured import Correction, factors
 from synth.tuning.stock import best_queue_pairs, stock_rows, stock_us
 from synth.tuning.table import MIN_BYTES, Request, Row, Table, digest, usual_placement
@@ -54,6 +55,17 @@ class _Find:
     schedule: Schedule
     call: Call
     latency_us: float  # its time at the smallest size, whether or not it may run there
+
+    def lowers_alike(self, max_bytes: int) -> bool:
+        """Whether its recipe gives the priced program for a range that ends here.
+
+        Thread blocks are shared only where that cannot hang, which depends on the largest size.
+        """
+        row, limits = self.candidate.row, LIMITS.get(self.call.target)
+        if limits is None or row.lowering["sharing"] == Sharing.NONE:
+            return True
+        chunk_bytes = (-(-end // row.multiple_of_elements) for end in (max_bytes, self.call.max_bytes))
+        return len({limits.chunks_per_transfer(Protocol(row.protocol or ""), b) for b in chunk_bytes}) == 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,13 +110,10 @@ class _Sweep:
 
     def call(self, size_bytes: int) -> Call:
         """The largest round size stands for all above it, so that its plans have scratch to spare."""
-        request = self.request
-        sizes = (
-            size_bytes,
-            size_bytes,
-            request.max_bytes if size_bytes == self.round_sizes[-1] else size_bytes,
-        )
-        return Call(request.target, *sizes, request.dtype, request.in_place, None, self.max_scratch_bytes)
+        request, limit_bytes = self.request, self.max_scratch_bytes
+        last_bytes = request.max_bytes if size_bytes == self.round_sizes[-1] else size_bytes
+        sizes = size_bytes, size_bytes, last_bytes
+        return Call(request.target, *sizes, request.dtype, request.in_place, max_scratch_bytes=limit_bytes)
 
     def find(self, realization: Realization, call: Call) -> _Find:
         """Drops the program, which can be large."""
@@ -168,7 +177,7 @@ def sweep(
     scout = _Sweep(cluster, usual, queue_pairs, requests.get(usual, requests[first]))
     search = Search(cluster, first.collective, effort=first.effort, time_limit_s=time_limit_s)
     try:
-        finds, refusal = _explore(scout, search), None
+        finds, refusal = _settled(scout, _explore(scout, search)), None
     except InfeasibleError as error:
         if not np.isfinite(scout.baseline_us).all():
             raise
@@ -176,7 +185,7 @@ def sweep(
     tables = []
     for request, correction in requests.items():
         own = scout if request == usual else _Sweep(cluster, request, queue_pairs, correction)
-        placed = finds if request == usual else list(_placed_anew(own, finds))
+        placed = finds if request == usual else _settled(own, list(_placed_anew(own, finds)))
         tables.append(own.table(placed, refusal, search.stopped))
     return tables
 
@@ -215,6 +224,23 @@ def _anchors(sweep: _Sweep) -> list[int]:
     apart = _OCTAVES_APART[sweep.request.effort] * (2 if sweep.cluster.ranks > _LARGE_RANKS else 1)
     below = sizes[:-2] or sizes  # the largest size stands in for its neighbour
     return list(dict.fromkeys(below[:: 4 * apart] + sizes[-1:] + below[:: 2 * apart] + below[::apart]))
+
+
+def _settled(sweep: _Sweep, finds: list[_Find]) -> list[_Find]:
+    """The finds, of which each winner has been priced as the very program that its row expands to."""
+    chosen, last_bytes = sweep.chosen(finds), sweep.sizes[:, 1]
+    for spans, _, max_bytes in stretches(sweep.sizes, chosen):
+        if chosen[spans.start] == STOCK_RUNS or (find := finds[chosen[spans.start]]).lowers_alike(max_bytes):
+            continue
+        call, backend = replace(find.call, max_bytes=max_bytes), backend_for(find.call.target)
+        with suppress(LimitError):
+            lowered = backend.realize(sweep.cluster, find.schedule, call, find.candidate.row.lowering)
+            finds.append(sweep.find(lowered, call))
+            finds[-1].candidate.time_us[last_bytes > max_bytes] = np.inf
+        unlike = [not find.lowers_alike(int(end)) for end in last_bytes[spans]]
+        find.candidate.time_us[spans][unlike] = np.inf
+        return _settled(sweep, finds)
+    return finds
 
 
 def _placed_anew(sweep: _Sweep, finds: Sequence[_Find]) -> Iterator[_Find]:
