@@ -49,7 +49,8 @@ def realizations(cluster: Cluster, schedule: Schedule, call: Call, tries: int) -
     def time_us(realization: Realization) -> float:
         return float(realization.curve.time_us(call.size_bytes))
 
-    attempts, best = _attempts(subject, room, protocols), None
+    attempts = _attempts(subject, room, protocols)
+    best: Realization | None = None
     for left in range(tries, 0, -1):
         tapered = _tapered(subject, room, best) if best and left == 1 else []
         batch = tapered or _one_try(attempts)
@@ -118,7 +119,7 @@ def _tapered(subject: _Subject, room: Room, best: Realization) -> list[Realizati
 
 
 def _frugal(subject: _Subject, room: Room, protocols: list[Protocol]) -> Realization:
-    """The lowerings with the fewest steps, blocks or scratch. If none fits, the plainest one's reason stands."""
+    """The lowerings with the fewest steps, blocks or scratch. If none fits, the first says why."""
     plain = Parameters(protocols[-1], blocks=room.blocks, sharing=Sharing.ALL, helpers=False)
     if subject.schedule.collective.ranks == 1:
         plain = replace(plain, slices=math.gcd(room.call.elements // subject.schedule.collective.split, 16))

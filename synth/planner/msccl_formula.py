@@ -51,10 +51,10 @@ def rough_us(rows: Outline, shapes: Shapes, rates: Rates, slice_bytes: Floats) -
 
     message = _message(rows, shapes, rates, cuts.count * chunk_bytes, transfers, links.wave_us)
     first_us, period_us = _iteration_us(rows, shapes, message, links)
-    time_us: Floats = first_us + (iterations - 1) * period_us
     held_up = (grid.lag + grid.paced == 0) & (rows.peers.max() > 2)  # a relay stalls those that fan out
     idle = (grid.stages > 1) & (iterations < 8)  # a stage's blocks have no work at the start or the end
-    return time_us * (1 + 0.1 * held_up + 0.05 * idle)
+    time_us: Floats = (first_us + (iterations - 1) * period_us) * (1 + 0.1 * held_up + 0.05 * idle)
+    return time_us
 
 
 def _message(
@@ -125,6 +125,7 @@ def _iteration_us(rows: Outline, shapes: Shapes, message: _Message, links: _Link
     ).sum(axis=0)
     rest_us = np.maximum(rest_us, (links.total_us + uneven_us * barriers - done_us).max(axis=0))
     copying_steps = (rows.repeats * (cuts.copies > 0).any(axis=1, keepdims=True)).sum(axis=0)
-    coupled |= copying_steps > grid.stages  # as are helpers that serve several steps
+    # Such a lane drains between iterations, and so does a helper that serves several steps.
+    coupled |= copying_steps > grid.stages
     drained_us = (coupled * (chain_us / lanes.groups + rest_us)).max(axis=(0, 1))
     return np.maximum(chain_us + rest_us, period_us), np.maximum(period_us, drained_us)

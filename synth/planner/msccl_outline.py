@@ -46,7 +46,7 @@ def outline(cluster: Cluster, schedule: Schedule) -> Outline:
     first, transfer = moves.transfers()
     src, dst, chunks = moves.src[first], moves.dst[first], np.bincount(transfer)
     lead, pair = group_rows(src, dst)
-    carried = np.bincount(pair, chunks)
+    carried = np.bincount(pair, chunks).astype(float)
     routes = route(cluster, src[lead], dst[lead], carried, symmetric=symmetric)
     steps, step = np.unique(moves.step[first], return_inverse=True)
     kinds, kind = np.unique(routes.paths.kind[pair], return_inverse=True)

@@ -156,6 +156,17 @@ def test_a_sum_that_every_rank_forms_has_the_same_bits(ranks, protocol):
         sound(schedule, Parameters(protocol), in_place=in_place)
 
 
+def test_tapered_slices_are_thin_at_both_ends():
+    program = sound(direct(Kind.ALLGATHER, 2), Parameters(slices=8, taper=4))
+    assert sent(program)[2].tolist() == [2, 3, 5, 6, 6, 5, 3, 2] * 2
+
+
+def test_parts_spread_a_sum_but_not_its_messages():
+    program = sound(direct(Kind.REDUCESCATTER, 8), Parameters(parts=4, buffered=True, helpers=False))
+    assert set(sent(program)[2].tolist()) == {4}
+    assert len(set(program.steps.block[program.steps.op == Op.RE].tolist())) == 8 * 4
+
+
 def test_reduce_scatter_in_place_leaves_the_other_shares_alone():
     program = sound(ring(Kind.REDUCESCATTER, 4))
     steps = program.steps

@@ -74,7 +74,7 @@ def find_stages(tasks: Tasks, most: int, ranks: int, far: Far) -> Stages:
         jobs,
         tasks=np.bincount(stage),
         abreast=np.maximum.reduceat(jobs_in_moment, opening),
-        load=np.bincount(stage, tasks.load),
+        load=np.bincount(stage, tasks.load).astype(float),
         longest=longest,
         of_task=stage,
         turn=job - job[start][stage],
@@ -172,21 +172,20 @@ def _widths(
     slices = parameters.slices
     items, most = stages.strands * slices, np.where(least > 0, stages.abreast * slices, 0)
     most = np.where(stages.far, np.minimum(most, min(parameters.far_lanes, channels)), most)
-    ranks = int(stages.receiver.max()) + 1
+    ranks = int(max(stages.sender.max(), stages.receiver.max())) + 1
     per_item, remote = stages.load / stages.strands, ~stages.local
     connections = np.bincount(stages.pair, stages.load)[stages.pair]
     spare = channels - np.bincount(stages.pair, least)[stages.pair]
     most = np.where(remote, np.minimum(most, least + spare * stages.load // connections), most)
 
     def carrying(eighths: int) -> Ints:
-        width: Ints = np.maximum(
-            least, np.minimum(most, np.ceil(items / np.maximum(1, eighths / 8 // per_item)))
-        )
-        return width.astype(np.int64)
+        per_lane = np.maximum(1, eighths / 8 // per_item)
+        width: Ints = np.maximum(least, np.minimum(most, np.ceil(items / per_lane))).astype(np.int64)
+        return width
 
     def fits(width: Ints) -> bool:
-        def total(rank: Ints, counted: Bools) -> Floats:
-            return np.bincount(rank, width * counted, max(ranks, int(stages.sender.max()) + 1))
+        def total(rank: Ints, counted: Bools) -> Ints:
+            return np.bincount(rank, width * counted, ranks)
 
         sends, receives = mates.sending != NONE, mates.receiving != NONE
         shared = np.maximum(total(stages.sender, sends), total(stages.receiver, receives))

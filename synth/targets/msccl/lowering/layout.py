@@ -54,7 +54,7 @@ class _Messages:
 
 
 def lay_out(values: Values, far: Far) -> Values:
-    """Number each rank's scratch cells: by the first far transfer that touches them, else the first of all."""
+    """Number each rank's scratch cells: by the first far transfer that touches them, or else the first."""
     held = np.flatnonzero(values.address >= SCRATCH)
     if not len(held):
         return values

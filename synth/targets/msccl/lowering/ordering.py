@@ -36,9 +36,8 @@ def order_ends(tasks: Tasks, stages: Stages, lanes: Lanes, mates: Mates, timetab
     block = np.concatenate([sending[:, remote], receiving], axis=1).ravel()
     sent, received = end_times(tasks, timetable.time, receiving, mates.patient[stages.of_task])
     order = sort_order(block, np.concatenate([sent[:, remote], received], axis=1).ravel())
-    row = np.empty(len(order), np.int32)
-    row[order] = np.arange(len(order))
-    row = row.reshape(len(receiving), -1)
+    row = np.empty((len(receiving), len(task)), np.int32)
+    row.ravel()[order] = np.arange(len(order))
     writing, reading = row[:, len(remote) :], row[:, len(remote) :].copy()
     reading[:, remote] = row[:, : len(remote)]
     adds = tasks.onto != NONE

@@ -54,13 +54,14 @@ class Parameters:
 
     @property
     def thickness(self) -> Ints:
-        """Of each slice, in the program's chunks. Thin ones first and last fill and drain a pipeline sooner."""
+        """Of each slice, in the program's chunks. Thin ends fill and drain a pipeline sooner."""
         if not self.taper:
             return np.ones(self.slices, np.int32)
         middle = (np.arange(self.slices) + 0.5) * 8 / self.slices
         tent = np.cumsum(np.minimum(middle / self.taper, (8 - middle) / (8 - self.taper)))
         extra = np.diff(np.rint(tent / tent[-1] * (TAPERED_THICKNESS - 1) * self.slices), prepend=0)
-        return 1 + extra.astype(np.int32)
+        thickness: Ints = 1 + extra.astype(np.int32)
+        return thickness
 
 
 @dataclass(frozen=True)

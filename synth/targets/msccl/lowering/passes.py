@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import numpy as np
 
@@ -100,8 +100,9 @@ def _arrange(
     """The blocks, their steps, and each rank's scratch chunks."""
     ranks, scratch = collective.ranks, tasks.scratch_chunks(collective.ranks)
     if not len(tasks):  # one rank, in place: the runtime still needs a block to launch
-        nothing = np.zeros(0, np.int32)
-        return Blocks(*np.array([[0], [NONE], [NONE], [0]])), Steps(*[nothing] * 9, nothing != 0), scratch
+        nothing = np.zeros((len(fields(Steps)), 0), np.int32)
+        idle = Blocks(*np.array([[0], [NONE], [NONE], [0]]))
+        return idle, replace(Steps(*nothing), signals=np.zeros(0, bool)), scratch
     room.require_elements(int(np.bincount(tasks.receiver).max()) * parameters.slices, ranks)
     lanes, ends, waits = _spread(tasks, collective, far, parameters, room)
     blocks = lanes.blocks

@@ -48,8 +48,8 @@ def write_steps(
         return filled
 
     reads_source = (ends.op == Op.S) | (ends.op >= Op.CPY)
-    source = np.where(reads_source, tasks.source[ends.task], tasks.onto[ends.task])
-    source = slicing.locate(source, READS[ends.op], ends, blocks)
+    read = np.where(reads_source, tasks.source[ends.task], tasks.onto[ends.task])
+    source = slicing.locate(read, READS[ends.op], ends, blocks)
     target = slicing.locate(tasks.target[ends.task], WRITES[ends.op], ends, blocks)
     signals = np.zeros(len(ends), bool)
     signals[awaited] = True

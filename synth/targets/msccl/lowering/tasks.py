@@ -47,7 +47,7 @@ class Tasks:
     @property
     def load(self) -> Floats:
         """In chunks sent."""
-        return self.count * np.where(self.local, LOCAL_LOAD, 1)
+        return np.where(self.local, self.count * LOCAL_LOAD, self.count)
 
     @cached_property
     def at_sender(self) -> Bools:

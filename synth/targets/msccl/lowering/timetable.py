@@ -58,7 +58,8 @@ def end_times(tasks: Tasks, time: Ints, lane: Ints, patient: Bools) -> tuple[Int
 
 def _numbered(*columns: Ints | Bools) -> Ints:
     """0, 1, ... for the distinct rows of sorted columns."""
-    return np.cumsum(np.diff(row_keys(*columns), prepend=-1) != 0) - 1
+    numbers: Ints = np.cumsum(np.diff(row_keys(*columns), prepend=-1) != 0) - 1
+    return numbers
 
 
 def _paced(tasks: Tasks, stages: Stages, width: Ints, urgency: Ints) -> Timetable:
@@ -70,10 +71,8 @@ def _paced(tasks: Tasks, stages: Stages, width: Ints, urgency: Ints) -> Timetabl
     leaders, job, slices = np.flatnonzero(tasks.leads), np.cumsum(tasks.leads) - 1, len(urgency)
     order = sort_order(np.tile(stages.of_task[leaders], slices), urgency[:, leaders].ravel())
     place = np.argsort(order).reshape(slices, -1)
-    stage, load = (
-        stages.of_task[leaders[order % len(leaders)]],
-        np.bincount(job, tasks.load)[order % len(leaders)],
-    )
+    stage = stages.of_task[leaders[order % len(leaders)]]
+    load = np.add.reduceat(tasks.load, leaders)[order % len(leaders)]
     waiter, awaited = (place[:, job[end]].ravel() for end in (tasks.waiter, tasks.awaited))
     lanes = np.where(width > 0, width, stages.jobs * slices)
     ticks = np.ceil(stages.jobs * slices / lanes).max()
