@@ -59,6 +59,8 @@ def command(clusters: tuple[str, ...], size: tuple[str, ...], as_json: bool, **s
 
     with progress("Comparing") as report:
         columns = compare(clusters, sizes=size, progress=report, **settings)
+    for assumption in dict.fromkeys(note for column in columns for note in column.assumptions):
+        warn(f"Assumed: {assumption}")
     if len({column.gpus for column in columns}) > 1:
         warn("The clusters have different numbers of GPUs, so their times are not those of the same job.")
     if as_json:
@@ -76,9 +78,8 @@ def _print_columns(columns: list[Column]) -> None:
     ]
     for timings in zip(*(column.collectives for column in columns), strict=True):
         first = timings[0]
-        label = f"{first.collective} {format_size(first.size_bytes)}" + f" x {first.calls}" * (
-            first.calls > 1
-        )
+        calls = f" x {first.calls}" if first.calls > 1 else ""
+        label = f"{first.collective} {format_size(first.size_bytes)}{calls}"
         rows.append([label, *_against_first([t.calls * t.time_us for t in timings], is_time=True)])
     rows.append(["Whole mix", *_against_first([column.time_us for column in columns], is_time=True)])
     print_table(rows, ["", *(column.name for column in columns)])

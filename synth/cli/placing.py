@@ -60,6 +60,8 @@ def command(
     with progress("Placing"):
         built = loading.cluster(cluster, nodes=nodes, fabric=fabric)
         found = place(built, names, tensor=tp, pipeline=pp, expert=ep, data=dp, size_bytes=size_bytes)
+    for assumption in built.assumptions:
+        warn(f"Assumed: {assumption}")
     if output:
         files.write_text(output, found.host_file())
     if (tensor := found.placed.get("tensor")) and tensor.spans.get("domain", tensor.spans["node"]) > 1:
@@ -97,6 +99,6 @@ def _print(found: Placement, size_bytes: int, output: str | None) -> None:
         rows.append((kind, getattr(found.parallelism, kind), *times, ", ".join(spans[1:]) or "-"))
     click.echo(f"Predicted for one message of {format_size(size_bytes)}:")
     print_table(rows, ("group", "size", "given order", "placed", "gain", "widest span"))
-    click.echo(f"Hosts, {found.gpus_per_node} ranks each: {','.join(compress_hosts(found.hosts))}")
+    click.echo(f"Hosts in rank order: {','.join(compress_hosts(found.hosts))}")
     if output:
         click.echo(f"Wrote {output}.")

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 import click
 
 from synth.cli import options
 from synth.cli.output import print_json, print_table, progress, warn
+
+if TYPE_CHECKING:
+    from synth.fleet.diagnosis import Diagnosis
 
 
 @click.group("probe")
@@ -48,6 +52,8 @@ def plan(
         built = loading.cluster(cluster, nodes=nodes, fabric=fabric, ranks=ranks)
         rounds = probe_rounds.plan_probes(built)
         tests = probe_files.rows(built, rounds)
+    for assumption in built.assumptions:
+        warn(f"Assumed: {assumption}")
     if not built.node.nic_names and any(" -d mlx5_" in row.command for row in tests[:1]):
         warn("The commands take nic0 to be mlx5_0, and so on. Give the node its `nic_names` if they differ.")
     if output:
@@ -105,14 +111,22 @@ def judge(
         warn(message)
     if output:
         loading.write_cluster_file(found.description, output)
+    if as_json:
+        print_json(_document(found) | {"path": output})
+    else:
+        _print(found, output)
+
+
+def _document(found: Diagnosis) -> dict[str, object]:
     bad = [
         {"part": f.label, "kind": f.part.kind, "share": f.share, "tests": f.tests, "or": f.alternatives}
         for f in found.faults
     ]
-    if as_json:
-        rest = {"good": found.good, "untested": found.untested, "unexplained": found.unexplained}
-        print_json({"bad": bad, **rest, "faults": found.description.faults, "path": output})
-        return
+    rest = {"good": found.good, "untested": found.untested, "unexplained": found.unexplained}
+    return {"bad": bad, **rest, "faults": found.description.faults}
+
+
+def _print(found: Diagnosis, output: str | None) -> None:
     rows = [
         (" or ".join((f.label, *f.alternatives)), f.part.kind, f"{f.share:.0%}", f.tests)
         for f in found.faults

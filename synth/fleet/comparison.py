@@ -44,6 +44,7 @@ class Column:
     ports: int
     time_us: float  # of the whole mix
     collectives: tuple[Timing, ...]
+    assumptions: tuple[str, ...]
 
 
 def compare(
@@ -102,4 +103,4 @@ def _column(name: str, cluster: Cluster, timings: list[Timing]) -> Column:
     fabric = cluster.fabric.kind if cluster.machine.network else None
     time_us = sum(timing.calls * timing.time_us for timing in timings)
     counts = cluster.ranks, cluster.nodes, cluster.nics, *switches_and_ports(cluster)
-    return Column(name, fabric, *counts, time_us, tuple(timings))
+    return Column(name, fabric, *counts, time_us, tuple(timings), cluster.assumptions)

@@ -58,7 +58,9 @@ def place(
     size_bytes: int = 64 << 20,
 ) -> Placement:
     """The least spread order whose step is predicted no slower than in the given order, or the sorted one."""
-    names, ranks = _ranks_of_hosts(cluster, hosts)
+    listed, ranks = _ranks_of_hosts(cluster, hosts)
+    by_name = sorted(range(len(listed)), key=lambda host: natural_order(listed[host]))
+    names, ranks = [listed[host] for host in by_name], ranks[by_name]
     gpus, sizes = ranks.shape[1], Parallelism.of(ranks.size, tensor, pipeline, expert, data)
     groups = sizes.groups()
     levels = [level for level in cluster.levels if level.name not in ("gpu", "node")]
@@ -76,8 +78,8 @@ def place(
             found[kind] = Outcome(time_us, spans)
         return found
 
-    given = tuple(range(len(names)))
-    plain = [given, tuple(sorted(given, key=lambda host: natural_order(names[host])))]
+    given = tuple(np.argsort(by_name).tolist())
+    plain = [given, tuple(range(len(names)))]
     units = [math.lcm(size, gpus) // gpus for size in (tensor, tensor * expert)]
     classes = good_orders(spread, list(np.array(plain)), units, pipeline)
     best = _choose(classes, plain, lambda order: round(step_us(outcomes(order)), 3))

@@ -97,6 +97,22 @@ def test_the_host_file_has_a_line_for_each_rank(run, tmp_path):
     assert "leaf 1 -> 1" in run(*arguments, "--hosts", tmp_path / "hosts").stdout
 
 
+def test_hosts_that_are_alike_come_in_the_order_of_their_names():
+    hosts = [f"node{number}" for number in (7, 2, 5, 0, 3, 6, 1, 4)]
+    placed = place(make(nodes=8), hosts, tensor=8, expert=4).hosts
+    assert placed == tuple(sorted(hosts))
+
+
+@pytest.mark.parametrize(
+    "command",
+    [["place"], ["probe", "plan"], ["compare", "ndv4", "--nodes", 1, "--mix", "allgather:1MB"]],
+    ids=lambda command: command[0],
+)
+def test_what_a_foreign_file_leaves_open_is_said(run, tmp_path, command):
+    (tmp_path / "topology.conf").write_text(TREE)
+    assert "Assumed: No file describes a node" in run(*command, tmp_path / "topology.conf").stderr
+
+
 def test_host_files_of_other_launchers_are_read(tmp_path):
     text = "# mine\r\na1 slots=8 max-slots=8\r\n\r\nb[1-2]:4\r\na1\r\n"
     (tmp_path / "hosts").write_bytes(text.encode("utf-8-sig"))

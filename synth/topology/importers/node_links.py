@@ -14,7 +14,8 @@ from synth.units import parse_rate
 NVSWITCH = "nvswitch"
 
 
-def scale_up_links(wiring: Wiring, lane_gbs: float, kind: Literal["nvlink", "xgmi"]) -> list[Link]:
+def scale_up_links(wiring: Wiring, lane_gbs: float, vendor: str) -> list[Link]:
+    kind: Literal["nvlink", "xgmi"] = "xgmi" if vendor == "amd" else "nvlink"
     rows: dict[tuple[str, float], list[int]] = {}
     for gpu, lanes in wiring.switched.items():
         rows.setdefault((NVSWITCH, lanes), []).append(gpu)

@@ -12,7 +12,7 @@ from synth.topology.importers.affinity import GpuNics, nics_of_gpus
 from synth.topology.importers.facts import Distance, NetworkFacts, Nic, NodeFacts, Wiring
 from synth.topology.importers.node_links import NVSWITCH, joins_all, pcie_tree, scale_up_links, wiring_of
 from synth.topology.importers.text import some
-from synth.topology.schema import Node
+from synth.topology.schema import Link, Node
 from synth.units import parse_rate
 
 _DEVICE = re.compile(r"(?!nic[0-9])[a-z][\w.-]*")  # as drivers name them; not NIC0, HCA-1 or a bus id
@@ -38,15 +38,7 @@ def node_table(
     gpu_nics = nics_of_gpus(nics, facts.gpus)
     used = sorted({nic for own in gpu_nics for nic in own})
     notes += _affinity_notes(facts, gpu_nics, used)
-    switches = [NVSWITCH] if wiring.switched else []
-    links = scale_up_links(
-        wiring, wiring.lane_gbs or model.lane_gbs, "xgmi" if facts.vendor == "amd" else "nvlink"
-    )
-    if not joins_all(wiring, facts.gpus):
-        pcie_gbs = facts.pcie_gbs or model.pcie_gbs
-        notes.append(f"Every PCIe link, and the link between sockets, carries {pcie_gbs:g} GB/s.")
-        pcie_switches, pcie_links = pcie_tree(replace(facts, nics=nics), used, pcie_gbs)
-        switches, links = switches + pcie_switches, links + pcie_links
+    switches, links = _inside(replace(facts, nics=nics), wiring, used, model, notes)
     nodes_per_domain = (
         _nodes_per_domain(facts, like, model, notes) if len(wiring.switched) == facts.gpus else None
     )
@@ -64,6 +56,20 @@ def node_table(
         links=tuple(links),
         constants=like.constants if like and like.gpu == gpu else {},
     )
+
+
+def _inside(
+    facts: NodeFacts, wiring: Wiring, used_nics: list[int], model: devices.Model, notes: list[str]
+) -> tuple[list[str], list[Link]]:
+    """The switches and links of the node. PCIe is listed only where some GPUs need it."""
+    switches = [NVSWITCH] if wiring.switched else []
+    links = scale_up_links(wiring, wiring.lane_gbs or model.lane_gbs, facts.vendor)
+    if joins_all(wiring, facts.gpus):
+        return switches, links
+    pcie_gbs = facts.pcie_gbs or model.pcie_gbs
+    notes.append(f"Every PCIe link, and the link between sockets, carries {pcie_gbs:g} GB/s.")
+    pcie_switches, pcie_links = pcie_tree(facts, used_nics, pcie_gbs)
+    return switches + pcie_switches, links + pcie_links
 
 
 def nic_gbs(node: Node) -> float | None:
