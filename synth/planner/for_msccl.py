@@ -28,6 +28,7 @@ from synth.targets.msccl.writer import write_program
 from synth.topology.model import Cluster, LinkKind
 
 _MISFITS = 8  # guesses that may turn out not to fit, before the frugal lowerings are tried
+_STEPS_OF_A_COSTLY_MISFIT = 200_000  # it ends the search, if there is a lowering to show
 _STEPS_OF_A_TRY, _STEPS_OF_OVERHEAD = 8000, 2000
 
 
@@ -87,6 +88,8 @@ def _attempts(subject: _Subject, room: Room, protocols: list[Protocol]) -> Itera
             realization = subject.realize(guess.parameters, room)
         except LimitError as refusal:
             misfits += 1
+            if priced and guess.steps * subject.cluster.ranks > _STEPS_OF_A_COSTLY_MISFIT:
+                return
             waiting = [other for other in waiting if not other.would_share(refusal, guess, misfits)]
             continue
         priced[guess] = float(realization.curve.time_us(room.call.size_bytes))

@@ -106,7 +106,6 @@ def _arrange(
     room.require_elements(int(np.bincount(tasks.receiver).max()) * parameters.slices, ranks)
     lanes, ends, waits = _spread(tasks, collective, far, parameters, room)
     blocks = lanes.blocks
-    room.require_elements(int(np.bincount(blocks.rank, _lengths(ends, waits[0], blocks) + 1).max()), ranks)
     steps = write_steps(ends, tasks, waits, blocks, Slicing(parameters.thickness, collective.split, scratch))
     return blocks, *drop_unused_scratch(steps, blocks, scratch * parameters.thickness.sum())
 
@@ -127,12 +126,13 @@ def _spread(
         ends = fuse(order_ends(tasks, stages, lanes, mates, timetable), tasks, stages, mates)
         waits = find_waits(ends, tasks)
         lengths = _lengths(ends, waits[0], lanes.blocks)
+        room.require_elements(int(np.bincount(lanes.blocks.rank, lengths + 1).max()), ranks)
         if lengths.max() <= limit:
             return lanes, ends, waits
         longest = np.zeros(len(stages), np.int64)
         np.maximum.at(longest, stages.of_task[ends.task], lengths[ends.block])
         wanted = np.minimum(-(-lanes.width * longest // limit), stages.jobs * slices)
-        wider = np.where(longest > limit, np.maximum(least, wanted), least)
+        wider = np.maximum(least, wanted)  # also keeps the other stages from giving up lanes that they need
         if np.array_equal(wider, least):
             room.require("steps per thread block", lengths.max(), limit)
         least = wider
