@@ -68,8 +68,8 @@ def command(
             effort=effort,
             progress=tell,
         )
-    for note in report.left_out:
-        warn(note)
+    for warning in report.warnings:
+        warn(warning)
     if as_json:
         print_json(dataclasses.asdict(report))
     else:

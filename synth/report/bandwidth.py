@@ -114,9 +114,10 @@ def plan_line(name: str, curve: Curve, min_bytes: int, max_bytes: int) -> Line:
 
 def table_line(table: Table) -> Line:
     rows = [table.row_at(size_bytes) for size_bytes in SIZES.tolist()]
+    planned = np.array([bool(row.schedule) for row in rows])
     time_us = [row.times_us(size)[0] or np.nan for row, size in zip(rows, SIZES.tolist(), strict=True)]
     parts = [", ".join(filter(None, (row.algorithm, row.protocol))) for row in rows]
-    return Line("synth, tuned", np.array(time_us), np.array([bool(row.schedule) for row in rows]), parts)
+    return Line("synth, tuned", np.where(planned, time_us, np.nan), planned, parts)
 
 
 @picture

@@ -6,19 +6,21 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from synth.costmodel.curve import Curve
 from synth.costmodel.logs import Log, read_logs
-from synth.errors import InfeasibleError, InputError, VerificationError
+from synth.errors import InfeasibleError, InputError, LimitError, VerificationError
 from synth.files import StrPath, read_bytes
 from synth.kinds import TUNED_KINDS, Kind
 from synth.planner import planning
 from synth.planner.costing import curve_of
 from synth.planner.plan_files import AnyPlan, read_plan
 from synth.planner.search import Progress
+from synth.planner.verifying import verify
 from synth.report.bandwidth import Chart, plan_line, table_line
 from synth.schedule import Schedule
 from synth.solve.bound import bound
@@ -31,8 +33,11 @@ from synth.tuning.workers import Workers
 from synth.units import MAX_SIZE_BYTES, parse_size
 
 DEFAULT_BYTES = 16 << 20
-MAX_SWEPT_RANKS = 64
+MAX_SWEPT_RANKS = 64  # summed over the sweeps
+MAX_VERIFIED_RANKS = 128
 MAX_SHOWN_PLANS = 6
+
+_PLAN = re.compile(rb"(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*[<{]")
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,8 +52,9 @@ class Subject:
     curve: Curve
     plan: AnyPlan
     program: Program | None  # what has thread blocks to draw
+    faults: tuple[str, ...] | None  # None if it was not verified
     root: int = 0
-    bound_us_per_byte: float | None = None  # known, with the plan verified, if it was made for this report
+    bound_us_per_byte: float | None = None  # known if the plan was made for this report
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +62,7 @@ class Contents:
     cluster: Cluster
     charts: list[Chart]
     subjects: list[Subject]
-    left_out: list[str]
+    warnings: list[str]
 
 
 def gather(
@@ -81,35 +87,42 @@ def gather(
             subjects.append(_read(cluster, path, name, target, size_bytes))
         else:
             logs += read_logs(path, cluster.ranks, kind)
-    left_out: list[str] = []
+    warnings: list[str] = []
+    if target == "schedule" or (target != "torch" and any(isinstance(s.plan, Schedule) for s in subjects)):
+        warnings.append("A schedule is priced on links alone, which flatters it beside the stock library.")
     tables: dict[Kind, Table] = {}
     kinds = [*(subject.kind for subject in subjects), *(log.kind for log in logs)]
     if not subjects:
         target, first = planning.checked_target(cluster, target), kind or next(iter(kinds), Kind.ALLREDUCE)
+        made = partial(_made, cluster, first, size_bytes or DEFAULT_BYTES, effort, progress)
         try:
-            subjects.append(_made(cluster, first, size_bytes or DEFAULT_BYTES, target, effort, progress))
-        except InfeasibleError as error:
-            left_out.append(f"There is no {first} plan to show. {error}")
-        supply = Supply(cluster, workers=Workers(progress=progress))
-        tables = _tables(supply, [first, *kinds] if kind or kinds else TUNED_KINDS, target, effort, left_out)
+            subjects.append(made(target))
+        except LimitError as error:
+            subjects.append(made("schedule"))
+            warnings.append(
+                f"No {first} plan fits {target}, so the page has a schedule, priced on links alone. {error}"
+            )
+        wanted = [first, *(kinds if kind or kinds else TUNED_KINDS)]
+        tables = _tables(
+            Supply(cluster, workers=Workers(progress=progress)), wanted, target, effort, warnings
+        )
         kinds = [first, *kinds, *tables]
+    warnings += [f"{each.name} is faulty: {each.faults[0]}" for each in subjects if each.faults]
     if len(subjects) > MAX_SHOWN_PLANS:
-        left_out.append(
+        warnings.append(
             f"The charts have all {len(subjects)} plans; the first {MAX_SHOWN_PLANS} have sections."
         )
     if Kind.ALLTOALLV in kinds:
-        left_out.append("An uneven all-to-all has no bandwidth chart: its plan serves one traffic matrix.")
+        warnings.append("An uneven all-to-all has no bandwidth chart: its plan serves one traffic matrix.")
     progress("Finding bounds", None)
     charted = [each for each in dict.fromkeys(kinds) if each is not Kind.ALLTOALLV and cluster.ranks > 1]
     charts = [_chart(cluster, each, tables.get(each), subjects, logs) for each in charted]
-    return Contents(cluster, charts, subjects[:MAX_SHOWN_PLANS], left_out)
+    return Contents(cluster, charts, subjects[:MAX_SHOWN_PLANS], warnings)
 
 
 def _is_plan(path: StrPath) -> bool:
     """XML or a JSON object. A log may begin with anything else, a launcher's `[1,0]` included."""
-    return bool(
-        re.match(rb"(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*[<{]", read_bytes(path, MAX_FILE_BYTES))
-    )
+    return bool(_PLAN.match(read_bytes(path, MAX_FILE_BYTES)))
 
 
 def _read(cluster: Cluster, path: StrPath, name: str, target: str | None, size_bytes: int | None) -> Subject:
@@ -124,19 +137,17 @@ def _read(cluster: Cluster, path: StrPath, name: str, target: str | None, size_b
         if (pieces := plan.collective.pieces) is not None:
             size_bytes = int(np.bincount(pieces.origin, pieces.length_bytes).max(initial=1))
     elif isinstance(plan, Program):
-        program, kind, root, low, high = (
-            plan,
-            plan.kind,
-            plan.root or 0,
-            plan.min_bytes,
-            plan.max_bytes or high,
-        )
+        program, kind, root = plan, plan.kind, plan.root or 0
+        low, high = plan.min_bytes, plan.max_bytes or high
     else:
-        kind, low, high = (
-            plan.kind,
-            *(plan.size_ratio * n for n in (plan.min_message_size, plan.max_message_size)),
-        )
-    return Subject(name, kind, size_bytes or _size_in(low, high), low, high, curve, plan, program, root)
+        kind = plan.kind
+        low, high = plan.size_ratio * plan.min_message_size, plan.size_ratio * plan.max_message_size
+    faults = (
+        verify(path, target=target, cluster=cluster).faults if cluster.ranks <= MAX_VERIFIED_RANKS else None
+    )
+    return Subject(
+        name, kind, size_bytes or _size_in(low, high), low, high, curve, plan, program, faults, root
+    )
 
 
 def _size_in(min_bytes: int, max_bytes: int) -> int:
@@ -147,7 +158,7 @@ def _size_in(min_bytes: int, max_bytes: int) -> int:
 
 
 def _made(
-    cluster: Cluster, kind: Kind, size_bytes: int, target: str, effort: str, progress: Progress
+    cluster: Cluster, kind: Kind, size_bytes: int, effort: str, progress: Progress, target: str
 ) -> Subject:
     if kind is Kind.ALLTOALLV:
         raise InputError("An alltoallv needs its traffic. Make a plan with `synth plan`, and give that file.")
@@ -155,27 +166,30 @@ def _made(
     found, sizes = made._realization, (made.size_bytes, made.min_bytes, made.max_bytes)
     program = found.program if isinstance(found.program, Program) else None
     bound_us_per_byte = made.bound_us / made.size_bytes
-    return Subject(made.algorithm, kind, *sizes, found.curve, found.schedule, program, 0, bound_us_per_byte)
+    return Subject(
+        made.algorithm, kind, *sizes, found.curve, found.schedule, program, (), 0, bound_us_per_byte
+    )
 
 
 def _tables(
-    supply: Supply, kinds: Sequence[Kind], target: str, effort: str, left_out: list[str]
+    supply: Supply, kinds: Sequence[Kind], target: str, effort: str, warnings: list[str]
 ) -> dict[Kind, Table]:
-    """Those that are shipped or cached. Only a small cluster is swept for the others."""
-    tables, unswept, may_solve = {}, [], 1 < supply.cluster.ranks <= MAX_SWEPT_RANKS
-    for kind in (each for each in TUNED_KINDS if each in kinds):
+    """Those that are shipped or cached. Of the others, a small cluster has time to sweep the first few."""
+    tables, unswept, ranks = {}, [], supply.cluster.ranks
+    for place, kind in enumerate(each for each in dict.fromkeys(kinds) if each in TUNED_KINDS and ranks > 1):
+        may_solve = (place + 1) * ranks <= MAX_SWEPT_RANKS
         request = Request(kind, usual_placement(kind), target, ANY_DTYPE, effort)
         try:
             found = supply.tables([request]) if may_solve else supply.known([request])
         except InfeasibleError as error:
-            left_out.append(f"There is no tuned table for {kind}. {error}")
+            warnings.append(f"There is no tuned table for {kind}. {error}")
             continue
         if found:
             tables[kind] = found[0][0]
-        elif supply.cluster.ranks > 1:
+        else:
             unswept.append(kind)
     if unswept:
-        left_out.append(
+        warnings.append(
             f"The tuned plans for {', '.join(unswept)} are left out, because a sweep over all sizes is slow. "
             "After synth tune with the same cluster, target and effort, a report has them."
         )
@@ -185,10 +199,8 @@ def _tables(
 def _chart(
     cluster: Cluster, kind: Kind, table: Table | None, subjects: list[Subject], logs: list[Log]
 ) -> Chart:
-    own, measured = (
-        [each for each in subjects if each.kind is kind],
-        [log for log in logs if log.kind is kind],
-    )
+    own = [subject for subject in subjects if subject.kind is kind]
+    measured = [log for log in logs if log.kind is kind]
     root = own[0].root if own else 0
     known = own[0].bound_us_per_byte if own else None
     bound_us_per_byte = bound(cluster, kind, root) if known is None else known

@@ -24,6 +24,8 @@ _STYLE = {
     "font.sans-serif": ["DejaVu Sans", "Verdana"],
     "text.color": INK,
     "figure.constrained_layout.use": True,
+    "figure.constrained_layout.h_pad": 0.07,
+    "figure.constrained_layout.w_pad": 0.07,
     "axes.titlesize": 9.5,
     "axes.titlelocation": "left",
     "axes.edgecolor": GREY,

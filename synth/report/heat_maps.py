@@ -80,7 +80,7 @@ def links_picture(cluster: Cluster, busy: Floats) -> Figure:
     panels = figure.subplots(len(groups), squeeze=False, height_ratios=heights)[:, 0]
     percent = 100 * busy.reshape(-1, 2).max(axis=1)
     for axes, group, (rows, columns) in zip(panels, groups, sides, strict=True):
-        image = _draw_links(axes, rows, columns, percent[group], cables.gbs[group] == 0)
+        image = _draw_links(axes, rows, columns, percent[group], cables.gbs[group] == 0, percent.max())
         name = LinkKind(cables.kind[group[0]]).name.lower()
         if not in_host[group[0]]:
             name += ", between switches"
@@ -88,9 +88,9 @@ def links_picture(cluster: Cluster, busy: Floats) -> Figure:
         ends = dict.fromkeys(f"{end:.0f}%" for end in (percent[group].min(), percent[group].max()))
         axes.set_title(f"{name}: {count}, busy {' to '.join(ends)}")
     bar = figure.colorbar(
-        image, ax=panels, location="bottom", pad=0.1 / len(groups), aspect=40, shrink=0.5, format="{x:.0f}%"
+        image, ax=panels, location="bottom", pad=0.1 / len(groups), aspect=40, shrink=0.5, format="{x:g}%"
     )
-    bar.set_label("Predicted share of the plan's time that the link is busy")
+    bar.set_label("Predicted share of the plan's time that the link is busy; darkest is the busiest")
     return figure
 
 
@@ -116,14 +116,16 @@ def _pooled(names: list[str], position: Ints, most: int) -> _Side:
     return _Side(position // per_cell, [label(name, 20) for name in names[::per_cell]])
 
 
-def _draw_links(axes: Axes, rows: _Side, columns: _Side, percent: Floats, dead: Bools) -> AxesImage:
+def _draw_links(
+    axes: Axes, rows: _Side, columns: _Side, percent: Floats, dead: Bools, most: float
+) -> AxesImage:
     grid = np.full((len(rows.names), len(columns.names)), np.nan)
     np.fmax.at(grid, (rows.cell[~dead], columns.cell[~dead]), percent[~dead])
-    image = axes.imshow(grid, _HEAT, vmin=0, vmax=100, aspect="auto", interpolation="none")
+    image = axes.imshow(grid, _HEAT, vmin=0, vmax=most, aspect="auto", interpolation="none")
     axes.plot(columns.cell[dead], rows.cell[dead], "X", color=RED, markeredgecolor="white", markersize=8)
     if max(grid.shape) <= _NUMBERED:
         for row, column in np.argwhere(~np.isnan(grid)):
-            colour = "white" if grid[row, column] > 50 else INK
+            colour = "white" if grid[row, column] > most / 2 else INK
             axes.text(column, row, f"{grid[row, column]:.0f}", ha="center", va="center", color=colour, size=8)
     across = 90 // (2 + max(map(len, columns.names)))
     for axis, side, most in ((axes.xaxis, columns, across), (axes.yaxis, rows, 16)):

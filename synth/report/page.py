@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from synth.errors import VerificationError
 from synth.files import StrPath, require_writable, write_text
 from synth.planner.search import Progress
 from synth.report.bandwidth import Chart, bandwidth_picture, measured_points
@@ -28,7 +29,7 @@ class Report:
     collectives: list[str]  # those with a chart
     plans: list[str]  # those that are drawn
     measured_points: int
-    left_out: list[str]
+    warnings: list[str]
 
 
 def write_report(
@@ -47,28 +48,28 @@ def write_report(
     contents = gather(
         cluster, files, collective=collective, size=size, target=target, effort=effort, progress=progress
     )
-    left_out = list(contents.left_out)
+    warnings = list(contents.warnings)
     progress("Drawing the cluster", None)
     sections = [("Cluster", list(_cluster(cluster)))]
     if contents.charts:
         sections.append(("Bandwidth", [part for chart in contents.charts for part in _bandwidth(chart)]))
     for subject in contents.subjects:
         progress(f"Drawing {subject.name}", None)
-        sections.append((f"Plan: {subject.name}", list(_plan(contents, subject, left_out))))
+        sections.append((f"Plan: {subject.name}", list(_plan(contents, subject, warnings))))
     points = sum(len(measured_points(log)[0]) for chart in contents.charts for log in chart.logs)
-    write_text(path, _page(cluster, sections, points, left_out))
+    write_text(path, _page(cluster, sections, points, warnings))
     kinds, plans = [chart.kind.value for chart in contents.charts], [each.name for each in contents.subjects]
-    return Report(str(path), kinds, plans, points, left_out)
+    return Report(str(path), kinds, plans, points, warnings)
 
 
-def _page(cluster: Cluster, sections: list[tuple[str, list[Html]]], points: int, left_out: list[str]) -> str:
+def _page(cluster: Cluster, sections: list[tuple[str, list[Html]]], points: int, warnings: list[str]) -> str:
     measured = "Only the marks labelled Measured come from runs." if points else "Nothing here is measured."
     return document(
         f"{cluster.name}: synth report",
         tag("h1", cluster.name),
         tag("p", f"Times, bandwidths and loads on this page are predicted by synth's cost model. {measured}"),
         tag("nav", *(tag("a", title, href=f"#part{index}") for index, (title, _) in enumerate(sections))),
-        *[tag("aside", *(tag("p", note) for note in left_out))] * bool(left_out),
+        *[tag("aside", *(tag("p", note) for note in warnings))] * bool(warnings),
         *(
             tag("section", tag("h2", title), *parts, id=f"part{index}")
             for index, (title, parts) in enumerate(sections)
@@ -117,7 +118,7 @@ def _bandwidth(chart: Chart) -> Iterator[Html]:
     yield table(("From", "To", "Predicted quickest", f"Speed-up over {chart.library}"), rows)
 
 
-def _plan(contents: Contents, subject: Subject, left_out: list[str]) -> Iterator[Html]:
+def _plan(contents: Contents, subject: Subject, warnings: list[str]) -> Iterator[Html]:
     cluster, size_bytes = contents.cluster, subject.size_bytes
     time_us, traffic = float(subject.curve.time_us(size_bytes)), traffic_of(cluster, subject.plan, size_bytes)
     yield table((), _facts(contents, subject, time_us))
@@ -125,7 +126,7 @@ def _plan(contents: Contents, subject: Subject, left_out: list[str]) -> Iterator
         yield tag("p", "This plan sends nothing between ranks.")
         return
     yield from _stages(cluster, traffic)
-    yield from _timeline(cluster, subject, left_out)
+    yield from _timeline(cluster, subject, warnings)
     yield tag("h3", "Link load")
     busiest = int(traffic.link_us.argmax())
     yield figure(
@@ -152,8 +153,10 @@ def _facts(contents: Contents, subject: Subject, time_us: float) -> Iterator[tup
         yield "Bound", format_time(chart.bound_us_per_byte * size_bytes)
     if curve.assumed:
         yield "Assumed constants", ", ".join(curve.assumed)
-    is_read = subject.bound_us_per_byte is None
-    yield "Verified", "not by this report: use synth verify" if is_read else "yes; made for this report"
+    if subject.faults is None:
+        yield "Verified", "not by this report, at this scale: use synth verify"
+    else:
+        yield "Verified", f"no, it is faulty: {subject.faults[0]}" if subject.faults else "yes"
 
 
 def _stages(cluster: Cluster, traffic: Traffic) -> Iterator[Html]:
@@ -177,11 +180,15 @@ def _stages(cluster: Cluster, traffic: Traffic) -> Iterator[Html]:
     yield table(("Stage", "What", "Most peers", "Most a rank sends", "Busiest link, predicted"), rows)
 
 
-def _timeline(cluster: Cluster, subject: Subject, left_out: list[str]) -> Iterator[Html]:
+def _timeline(cluster: Cluster, subject: Subject, warnings: list[str]) -> Iterator[Html]:
     if subject.program is None:
-        left_out.append(f"{subject.name} has no timeline: only the thread blocks of MSCCL XML are simulated.")
+        warnings.append(f"{subject.name} has no timeline: only the thread blocks of MSCCL XML are simulated.")
         return
-    spans = spans_of(cluster, subject.program, subject.size_bytes)
+    try:
+        spans = spans_of(cluster, subject.program, subject.size_bytes)
+    except VerificationError as error:
+        warnings.append(f"{subject.name} has no timeline. {error}")
+        return
     caption = f"Rank {spans.last_rank} ({cluster.rank_name(spans.last_rank)}), which ends last. "
     if spans.simulated:
         caption += f"Gaps are waits. The simulator predicts {format_time(float(spans.end_us.max()))}."
@@ -189,7 +196,7 @@ def _timeline(cluster: Cluster, subject: Subject, left_out: list[str]) -> Iterat
         part = f" in the first of {spans.iterations:,} iterations" * (spans.iterations > 1)
         what = f"only when sends are on the wire{part}, by the cost model's formula"
         caption += f"This shows {what}."
-        left_out.append(
+        warnings.append(
             f"{subject.name} is not simulated, because it makes over {MAX_SIMULATED_TRANSFERS:,} transfers. "
             f"Its timeline shows {what}."
         )

@@ -83,7 +83,8 @@ def network_picture(cluster: Cluster) -> Figure:
 
 def _placed(size: int, links: Ints, to_nic: Ints) -> Floats:
     """Springs, from a start that has no chance in it. Parts past the limit have no place."""
-    lengths = {"length": [1.0] * links.shape[1] + [0.5] * to_nic.shape[1]}
+    is_own_nic = np.bincount(to_nic[1])[to_nic[1]] == 1
+    lengths = {"length": [1.0] * links.shape[1] + np.where(is_own_nic, 0.5, 1.0).tolist()}
     graph = igraph.Graph(size, np.hstack([links, to_nic]).T.tolist(), edge_attrs=lengths)
     kept = np.sort(np.argsort(graph.distances(0)[0], kind="stable")[:MAX_DRAWN_PARTS])
     graph, places = graph.subgraph(kept.tolist(), "copy_and_delete"), np.full((size, 2), np.nan)

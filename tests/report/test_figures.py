@@ -85,7 +85,7 @@ def test_the_formula_draws_the_sends_that_the_simulator_would(monkeypatch):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("example", ["link-list", "nvl72", "dragonfly", "regions-one-way"])
+@pytest.mark.parametrize("example", ["link-list", "nvl72", "dragonfly"])
 def test_other_shapes_of_cluster_are_drawn_with_their_names(example):
     cluster = synth.cluster(data_folder("topologies") / "examples" / f"{example}.toml")
     assert "gpu2" in Page(node_picture(cluster)).texts

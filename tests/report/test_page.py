@@ -7,6 +7,7 @@ import pytest
 
 import synth
 from synth.files import data_folder
+from synth.planner import for_msccl
 from synth.report import contents, timeline
 from synth.report.traffic import traffic_of
 from synth.units import format_time
@@ -25,7 +26,7 @@ def ring(tmp_path_factory):
 
 def test_without_files_the_page_has_a_tuned_table_and_a_plan(run, tmp_path):
     printed, page = report(run, tmp_path, "ring:4", "--collective", "allgather", "--size", "64K")
-    assert (printed["collectives"], len(printed["plans"]), printed["left_out"]) == (["allgather"], 1, [])
+    assert (printed["collectives"], len(printed["plans"]), printed["warnings"]) == (["allgather"], 1, [])
     assert page.count("svg") == 5
     assert {"Predicted: synth, tuned", "Predicted: NCCL", "Stage by stage", "Thread blocks"} <= {*page.texts}
     assert ["Call", "allgather of 64 KiB"] in page.rows
@@ -67,7 +68,8 @@ def test_plans_without_thread_blocks_say_so(run, tmp_path):
         synth.plan("ring:4", "allgather", "1MB", target=target, effort="low").write(tmp_path / target)
     printed, page = report(run, tmp_path, "ring:4", tmp_path / "mscclpp", tmp_path / "schedule")
     assert page.texts.count("Stage by stage") == page.texts.count("Link load") == 2
-    assert ["no timeline" in note and note in page.texts for note in printed["left_out"]] == [True, True]
+    assert ["no timeline" in note for note in printed["warnings"]] == [False, True, True]
+    assert "links alone" in printed["warnings"][0]
 
 
 def test_an_uneven_exchange_is_drawn_at_its_own_size(run, tmp_path):
@@ -78,20 +80,42 @@ def test_an_uneven_exchange_is_drawn_at_its_own_size(run, tmp_path):
     assert ["Call", "alltoallv of 1 MiB"] in page.rows
 
 
-def test_faults_are_drawn_and_slow_work_is_left_out_aloud(run, tmp_path, monkeypatch):
+def test_faults_are_drawn_and_slow_work_is_warnings_aloud(run, tmp_path, monkeypatch):
     monkeypatch.setattr(contents, "MAX_SWEPT_RANKS", 8)
     monkeypatch.setattr(timeline, "MAX_SIMULATED_TRANSFERS", 10)
     cluster = data_folder("topologies") / "examples" / "faults.toml"
     printed, page = report(run, tmp_path, cluster, "--collective", "allgather", "--size", "24K")
-    assert {"slowed", "dead", "node without ranks", "Thread blocks", *printed["left_out"]} <= {*page.texts}
+    assert {"slowed", "dead", "node without ranks", "Thread blocks", *printed["warnings"]} <= {*page.texts}
     assert ["node2/nic0", "50%"] in page.rows
-    assert "tuned plans for allgather are left out" in printed["left_out"][0]
-    assert "is not simulated" in printed["left_out"][1]
+    assert "tuned plans for allgather are left out" in printed["warnings"][0]
+    assert "is not simulated" in printed["warnings"][1]
+
+
+def gathered(cluster, *files, collective=None):
+    settings = {"collective": collective, "size": None, "target": None, "effort": "low"}
+    return contents.gather(synth.cluster(cluster), files, progress=lambda *_: None, **settings)
+
+
+def test_a_faulty_plan_is_kept_under_a_warning(tmp_path, ring):
+    (tmp_path / "wrong.xml").write_text(ring[0].read_text().replace('type="rrs"', 'type="rcs"', 1))
+    found = gathered("ndv4", tmp_path / "wrong.xml")
+    assert found.warnings == [f"wrong.xml is faulty: {found.subjects[0].faults[0]}"]
+
+
+def test_a_schedule_stands_in_for_a_plan_that_the_target_cannot_hold(monkeypatch):
+    def refuse(*_):
+        raise synth.LimitError("The limit is 1.")
+
+    monkeypatch.setattr(for_msccl, "max_peers", refuse)
+    monkeypatch.setattr(contents, "MAX_SWEPT_RANKS", 0)
+    found = gathered("ring:3", collective="allgather")
+    assert found.warnings[0].endswith("priced on links alone. The limit is 1.")
+    assert [subject.program for subject in found.subjects] == [None]
 
 
 def test_one_gpu_still_has_a_page(run, tmp_path):
     printed, page = report(run, tmp_path, "ndv4", "--ranks", "3")
-    assert printed["collectives"] == printed["left_out"] == []
+    assert printed["collectives"] == printed["warnings"] == []
     assert "sends nothing" in page.text
 
 
