@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import click
 
-Progress = Callable[[str, float | None], None]
-"""Told what is going on and, if known, the share of the work that is done."""
+if TYPE_CHECKING:
+    from synth.planner.search import Progress
 
 
 def print_json(document: object) -> None:

@@ -41,7 +41,7 @@ def command(ctx: click.Context, /, cluster: str, **settings: Any) -> None:
     Example:
       synth run ndv5 -- torchrun --nnodes 2 --nproc-per-node 8 train.py
     """
-    from synth.launch.setup import prepare
+    from synth.launch.commands import prepare
 
     if not (words := ctx.meta["command"]):
         raise InputError("There is no command to run. Put it after `--`: synth run ndv5 -- python train.py")

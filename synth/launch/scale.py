@@ -21,7 +21,7 @@ def job_cluster(spec: Cluster | StrPath, nodes: int | None, fabric: str | None, 
     if isinstance(spec, str) and spec.lower() == "auto":
         if isinstance(described.node, str):
             return job_cluster(described.node, nodes, fabric, job)
-        if cluster.nodes > 1:
+        if cluster.nodes > 1 or (job and (job.nodes or 1) > 1):
             raise InputError(
                 "This machine is not in the catalogue, and nodes that each describe themselves may choose "
                 "different plans and hang. Name the cluster, or a file from `synth topology import`."

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import os
-import re
-import shutil
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from synth.errors import InputError
 from synth.files import StrPath
 from synth.launch.libraries import library_warnings
+from synth.targets.call import parse_target
 from synth.targets.msccl.limits import LIMITS
-from synth.topology.launchers import job_from_environment
+from synth.topology.launchers import Job, job_from_environment
 from synth.tuning import runtimes
 from synth.tuning.table import parse_effort, tuned_kinds
 from synth.tuning.tuner_file import TUNER_KINDS
@@ -23,8 +22,8 @@ from synth.units import parse_dtype
 
 if TYPE_CHECKING:
     from synth.launch.provision import Provision
+    from synth.planner.search import Progress
     from synth.topology.model import Cluster
-    from synth.tuning.workers import Progress
 
 # The plans were verified and priced without these.
 _UPSETTING = (
@@ -71,9 +70,24 @@ def init(
     Call it alike in every process, before the first communicator is made. Do not catch its errors in order
     to go on: a process without the plans hangs those that have them. Rank 0 prints one line and any warnings.
     """
+    return set_up(None, cluster, nodes, fabric, target, dtype, effort, progress, collectives)
+
+
+def set_up(
+    job: Job | None,
+    cluster: Cluster | StrPath,
+    nodes: int | None,
+    fabric: str | None,
+    target: str | None,
+    dtype: object,
+    effort: str,
+    progress: Progress | None,
+    collectives: str | Iterable[str] = (),
+) -> Setup:
+    """`init` for a job that has yet to start; without one, for the job that this process belongs to."""
     if _is_disabled():
         return _announced(Setup("synth: SYNTH_DISABLE is set, so nothing is changed."))
-    job = job_from_environment(os.environ)
+    job = job or job_from_environment(os.environ)
     if job and job.launcher == "torchrun" and job.world_size == 1 and nodes is None:
         return _announced(Setup("synth: the job has one rank, so nothing is changed."))
 
@@ -83,7 +97,7 @@ def init(
     from synth.tuning.workers import Workers
 
     model = job_cluster(cluster, nodes, fabric, job)
-    target = runtimes.parse_target(target, model.gpu.vendor)
+    target = parse_target(target, model.gpu.vendor)
     if target == "schedule":
         raise InputError('No runtime runs the target "schedule". Choose "torch", which has the same format.')
     kinds = TUNER_KINDS if target == "nccl" else tuned_kinds(collectives)
@@ -96,29 +110,6 @@ def init(
     return _announced(
         Setup(message, target, model.nodes, model.ranks, provision.source, provision.folder, env, warnings)
     )
-
-
-def prepare(command: Sequence[str], cluster: str, *, nodes: int | None, **options: Any) -> list[str]:
-    """`init`, in a process that is about to become `command`. Returns warnings about the command."""
-    if shutil.which(command[0]) is None:
-        raise InputError(f"Cannot find the command {command[0]!r}. Check its name and the PATH.")
-    setup = init(cluster, nodes=_torchrun_nodes(command) if nodes is None else nodes, **options)
-    launcher = Path(command[0]).name
-    if setup.path is None or launcher not in ("mpirun", "mpiexec", "srun"):
-        return []
-    remedy = f"Put it first: {launcher} ... synth run ... -- PROGRAM."
-    if launcher != "srun" and setup.nodes != 1:  # srun passes all variables on
-        raise InputError(
-            f"{launcher} would start other nodes without the plans, which hangs the job. {remedy}"
-        )
-    return [f"Any other node that {launcher} uses needs {setup.path} and the variables. {remedy}"]
-
-
-def _torchrun_nodes(command: Sequence[str]) -> int | None:
-    """The `--nnodes` of a torchrun that has yet to start, unless it is elastic."""
-    launches = any(Path(word).name in ("torchrun", "torch.distributed.run") for word in command)
-    match = re.search(r" --nnodes[= ]([0-9]{1,9})(?::\1)?(?: |$)", " ".join(command))
-    return int(match[1]) if launches and match else None
 
 
 def _is_first_rank() -> bool:

@@ -11,6 +11,15 @@ from synth.units import ELEMENT_BYTES
 TARGETS = ("msccl", "rccl", "msccl-legacy", "mscclpp", "schedule", "torch", "nccl")
 
 
+def parse_target(target: str | None, vendor: str) -> str:
+    """The target's own spelling, or the default for this vendor's GPUs."""
+    if target is None:
+        return "rccl" if vendor == "amd" else "msccl"
+    if str(target).lower() not in TARGETS:
+        raise unknown_name("target", str(target), TARGETS)
+    return target.lower()
+
+
 class Protocol(StrEnum):
     """How a connection frames its data."""
 

@@ -7,10 +7,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from synth.errors import InputError
 from synth.files import StrPath
 from synth.kinds import Kind
+from synth.targets.call import parse_target
 from synth.targets.msccl.limits import LIMITS
 from synth.topology import loading
 from synth.topology.model import Cluster
@@ -19,8 +21,11 @@ from synth.tuning.measured import Run, correction_of, read_runs
 from synth.tuning.table import Request, Table, parse_effort, tuned_kinds
 from synth.tuning.tables import Supply
 from synth.tuning.tuner_file import TUNER_KINDS
-from synth.tuning.workers import Progress, Workers
+from synth.tuning.workers import Workers
 from synth.units import parse_dtype
+
+if TYPE_CHECKING:
+    from synth.planner.search import Progress
 
 _TEXT_FILES = (contents.TABLE_FILE, scripts.ENV_FILE, scripts.CHECK_FILE, runtimes.TUNER_FILE)
 
@@ -61,7 +66,7 @@ def tune(
     """
     kinds = tuned_kinds(collectives)
     model = loading.cluster(cluster, nodes=nodes, fabric=fabric, ranks=ranks)
-    target = runtimes.parse_target(target, model.gpu.vendor)
+    target = parse_target(target, model.gpu.vendor)
     runs = _runs(measured, model, kinds, target)
     folder = _folder(output, target)
     options = parse_dtype(dtype), parse_effort(effort)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from synth.errors import InfeasibleError
 from synth.files import StrPath, replacing
+from synth.targets.call import parse_target
 from synth.topology import catalogue
 from synth.tuning import runtimes, shipped
 from synth.tuning.table import STOCK, Request, Row, Table, parse_effort, tuned_kind, usual_placement
@@ -50,7 +51,6 @@ class Config:
 class _Found:
     table: Table
     source: str
-    dtype: str
     plan_file: Callable[[Row], bytes]
 
 
@@ -83,9 +83,9 @@ def lookup(
     from synth.tuning.tables import Supply
 
     model = loading.cluster(cluster, nodes=nodes, fabric=fabric, ranks=ranks)
-    request = _request(collective, in_place, runtimes.parse_target(target, model.gpu.vendor), dtype, effort)
+    request = _request(collective, in_place, parse_target(target, model.gpu.vendor), dtype, effort)
     (table,), source = Supply(model, time_limit_s=time_limit).tables([request])
-    return _config(_Found(table, source, dtype, partial(_plan_file, model, table)), size_bytes)
+    return _config(_Found(table, source, partial(_plan_file, model, table)), size_bytes)
 
 
 _parse_size = lru_cache(maxsize=1024)(parse_size)
@@ -104,12 +104,12 @@ def _from_table(
     node = catalogue.resolve(name)
     if node is None or not (nodes is None or type(nodes) is int):
         return None
-    target = runtimes.parse_target(target, catalogue.gpu(catalogue.node(node).gpu).vendor)
+    target = parse_target(target, catalogue.gpu(catalogue.node(node).gpu).vendor)
     shelf = shipped.shelf_for(node, 1 if nodes is None else nodes)
     table = shelf.find(_request(collective, in_place, target, dtype, effort)) if shelf else None
     if shelf is None or table is None:
         return None
-    return _Found(table, "table", dtype, partial(_shipped_plan_file, shelf, table))
+    return _Found(table, "table", partial(_shipped_plan_file, shelf, table))
 
 
 def _request(collective: str, in_place: bool | None, target: str, dtype: str, effort: str) -> Request:
@@ -121,10 +121,10 @@ def _request(collective: str, in_place: bool | None, target: str, dtype: str, ef
 def _config(found: _Found, size_bytes: int) -> Config:
     table, request = found.table, found.table.request
     if request.collective.shared_out and size_bytes >= 16 * table.ranks:
-        size_bytes = request.collective.call_size(size_bytes, table.ranks, ELEMENT_BYTES[found.dtype])
+        size_bytes = request.collective.call_size(size_bytes, table.ranks, ELEMENT_BYTES[request.dtype])
     row = table.row_at(size_bytes)
     time_us, baseline_us = row.times_us(size_bytes)
-    refusal = _why_not(table, row, size_bytes, found.dtype) if row.schedule else None
+    refusal = _why_not(table, row, size_bytes) if row.schedule else None
     if refusal:
         row, time_us = Row(min_bytes=row.min_bytes, max_bytes=row.max_bytes), baseline_us
     reason = refusal or _why(table, row, time_us, baseline_us)
@@ -146,15 +146,15 @@ def _config(found: _Found, size_bytes: int) -> Config:
     )
 
 
-def _why_not(table: Table, row: Row, size_bytes: int, dtype: str) -> str | None:
-    if runtimes.selects(table, size_bytes, dtype) or table.request.target == "torch":  # which pads
+def _why_not(table: Table, row: Row, size_bytes: int) -> str | None:
+    if runtimes.selects(table, size_bytes) or table.request.target == "torch":  # which pads
         return None
     if not row.min_bytes <= size_bytes <= row.max_bytes:
         low, high = format_size(table.request.min_bytes), format_size(table.request.max_bytes)
         return f"the size is outside the tuned range of {low} to {high}"
     return (
         f"the runtime would not select the plan, as {size_bytes} bytes is no multiple of "
-        f"{row.multiple_of_elements} {dtype} elements"
+        f"{row.multiple_of_elements} {table.request.dtype} elements"
     )
 
 
@@ -166,6 +166,8 @@ def _why(table: Table, row: Row, time_us: float | None, baseline_us: float | Non
         return "NCCL cannot run on this cluster"
     if row.stock_algorithm:
         return f"nothing is predicted to beat NCCL's own {row.stock_algorithm} by more than 10%"
+    if not runtimes.takes(table.request.target, table.request.collective, table.request.in_place):
+        return f"{table.request.target} runs no such plan in place"
     return table.refusal or (
         "no plan is predicted to beat NCCL by more than 10%" if time_us else "no plan fits"
     )

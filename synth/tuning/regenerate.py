@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from synth.files import write_text
 from synth.kinds import TUNED_KINDS
+from synth.targets.call import parse_target
 from synth.topology import loading
 from synth.tuning import runtimes, shipped
 from synth.tuning.measured import Correction
@@ -24,7 +25,7 @@ def regenerate(node_and_scale: tuple[str, int]) -> str:
     """Solve one node type at one scale, whatever the cache holds, and replace its two files. Says so."""
     (node, nodes), start_s = node_and_scale, time.process_time()
     cluster, tables = loading.cluster(node, nodes=nodes), []
-    target, inputs = runtimes.parse_target(None, cluster.gpu.vendor), shipped.inputs_digest(node, nodes)
+    target, inputs = parse_target(None, cluster.gpu.vendor), shipped.inputs_digest(node, nodes)
     for kind in TUNED_KINDS:
         requests = runtimes.requests_for(target, [kind], ANY_DTYPE, shipped.EFFORT)
         tables += sweep(cluster, dict.fromkeys(requests, Correction()))

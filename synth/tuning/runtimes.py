@@ -6,9 +6,8 @@ import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from synth.errors import InputError, unknown_name
+from synth.errors import InputError
 from synth.kinds import Kind
-from synth.targets.call import TARGETS
 from synth.targets.msccl.limits import LIMITS
 from synth.tuning.table import ANY_DTYPE, Request, Table, usual_placement
 from synth.units import ELEMENT_BYTES
@@ -35,14 +34,6 @@ _SWITCHES: Mapping[str, Mapping[str, str]] = {
 }
 
 
-def parse_target(target: str | None, vendor: str) -> str:
-    if target is None:
-        return "rccl" if vendor == "amd" else "msccl"
-    if str(target).lower() not in TARGETS:
-        raise unknown_name("target", str(target), TARGETS)
-    return target.lower()
-
-
 def requests_for(target: str, kinds: Sequence[Kind], dtype: str, effort: str) -> list[Request]:
     """The tables of a bundle. Only the XML runtimes choose among plans by placement."""
     return [
@@ -58,10 +49,10 @@ def takes(target: str, kind: Kind, in_place: bool) -> bool:
     return not (target == LEGACY and kind is Kind.ALLTOALL and in_place)
 
 
-def selects(table: Table, size_bytes: int, dtype: str | None = None) -> bool:
-    """Whether the runtime applies the row for this size to a call of it, by default in the table's type."""
+def selects(table: Table, size_bytes: int) -> bool:
+    """Whether the runtime applies the row for this size to a call of it."""
     request, row = table.request, table.row_at(size_bytes)
-    chunks, element_bytes = row.multiple_of_elements, ELEMENT_BYTES[dtype or request.dtype]
+    chunks, element_bytes = row.multiple_of_elements, ELEMENT_BYTES[request.dtype]
     if not row.min_bytes <= size_bytes <= row.max_bytes:
         return False
     if limits := LIMITS.get(request.target):
@@ -115,6 +106,8 @@ def caveats(tables: Sequence[Table]) -> list[str]:
             "NCCL needs its example tuner plugin, libnccl-tuner-example.so, on the library path. "
             "The tuner file also pins ring on communicators of other sizes."
         )
+        if all(own_us == stock_us for t in tables for row in t.rows for _, own_us, stock_us in row.samples):
+            notes.append("Nothing is predicted to beat NCCL's own choices here: leave the plugin off.")
     if target == "mscclpp" and planned:
         notes.append("MSCCL++ scans no folder: the program must load the plans in $SYNTH_PLAN_DIR itself.")
     if target in LIMITS and Kind.ALLTOALL in planned:

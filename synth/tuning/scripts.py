@@ -47,25 +47,10 @@ def check_command(table: Table, variables: Sequence[str] = ()) -> str:
         first_bytes = 16 * table.ranks
         while first_bytes < MIN_BYTES:
             first_bytes *= 2
-    launch = ["mpirun", "-np", table.ranks, "-N", -(-table.ranks // table.nodes)]
-    launch += [word for name in variables for word in ("-x", name)]
+    exports = "".join(f"-x {name} " for name in variables)
     dtype = _TYPES.get(table.request.dtype, table.request.dtype)
-    test = [
-        _PROGRAMS[kind],
-        "-b",
-        first_bytes,
-        "-e",
-        f"{MAX_BYTES >> 30}G",
-        "-f",
-        2,
-        "-g",
-        1,
-        "-c",
-        1,
-        "-d",
-        dtype,
-    ]
-    return shlex.join(map(str, launch + test))
+    test = f"{_PROGRAMS[kind]} -b {first_bytes} -e {MAX_BYTES >> 30}G -f 2 -g 1 -c 1 -d {dtype}"
+    return f"mpirun -np {table.ranks} -N {-(-table.ranks // table.nodes)} {exports}{test}"
 
 
 def check_script(folder: Path, tables: Sequence[Table], variables: Sequence[str]) -> str:

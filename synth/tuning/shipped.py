@@ -43,7 +43,9 @@ class Shelf(msgspec.Struct, frozen=True):
         if EFFORTS.index(request.effort) > EFFORTS.index(EFFORT):
             return None
         wanted = replace(request, dtype=ANY_DTYPE, effort=EFFORT)
-        return next((table for table in self.tables if table.request == wanted), None)
+        return next(
+            (replace(table, request=request) for table in self.tables if table.request == wanted), None
+        )
 
     def with_schedules(self, table: Table) -> Table:
         path = schedules_path(self.node, self.nodes)

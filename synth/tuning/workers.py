@@ -10,14 +10,14 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from synth.errors import SynthError
 
-MAX_PROCESSES = 8  # each may hold a plan for 1,024 GPUs
+if TYPE_CHECKING:
+    from synth.planner.search import Progress
 
-Progress = Callable[[str, float | None], None]
-"""Told what is going on and, if known, the share of the work that is done."""
+MAX_PROCESSES = 8  # each may hold a plan for 1,024 GPUs
 
 _Task = TypeVar("_Task")
 _Result = TypeVar("_Result")

@@ -180,32 +180,33 @@ def test_sixteen_ranks_under_torchrun_get_the_same_bytes_and_one_solves(tmp_path
 
 def test_run_becomes_the_command():
     script = 'printf "%s|" "$NCCL_TUNER_PLUGIN" "$@"; exit 7'
-    command = [
-        sys.executable,
-        "-m",
-        "synth",
-        "run",
-        "ndv4",
-        "--target",
-        "nccl",
-        "--",
-        "sh",
-        "-c",
-        script,
-        "sh",
-        "--",
-        "a $b",
-    ]
+    command = [sys.executable, "-m", "synth", "run", "ndv4", "--target", "nccl"]
+    command += ["--", "sh", "-c", script, "sh", "--", "a $b"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert (done.returncode, done.stdout) == (7, "example|--|a $b|")
     assert "Applied config for" in done.stderr
 
 
-def test_run_reads_torchruns_nodes_and_refuses_what_would_hang(run, tmp_path, capsys):
-    for name in ("torchrun", "mpirun"):
-        (tmp_path / name).touch(0o755)
-    launch.prepare([str(tmp_path / "torchrun"), "--nnodes=3", "train.py"], "ndv4", nodes=None, target="nccl")
-    assert "3 nodes" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ("--nnodes=3", "3 nodes, 24 ranks"),
+        ("--nnodes 2 --nproc-per-node 4", "2 nodes, 8 ranks"),
+        ("--nnode=2:2 --nproc_per_node=gpu", "2 nodes, 16 ranks"),
+        ("--standalone --nproc=3", "1 node, 3 ranks"),
+        ("--nnodes 1:4", "elastic"),
+    ],
+)
+def test_run_plans_for_the_job_that_torchrun_will_start(run, tmp_path, monkeypatch, options, said):
+    monkeypatch.setattr(os, "execvp", mock.Mock())
+    monkeypatch.setattr(signal, "signal", mock.Mock())
+    (tmp_path / "torchrun").touch(0o755)
+    result = run("run", "ndv4", "--target", "nccl", "--", tmp_path / "torchrun", *options.split(), "train.py")
+    assert said in result.stderr and "will never run" not in result.stderr
+
+
+def test_run_refuses_what_would_hang(run, tmp_path):
+    (tmp_path / "mpirun").touch(0o755)
     for words, complaint in (
         (["--", tmp_path / "mpirun", "train"], "hangs"),
         (["--", "no-such-program"], "Cannot find"),

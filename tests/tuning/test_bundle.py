@@ -180,6 +180,8 @@ def test_the_tuner_file_avoids_the_plugins_traps(tmp_path):
         assert [int(row[1]) for row in own] == [0, *(int(row[2]) + 1 for row in own)][:-1]
     changed = [row for row in bundle.rows if row["time_us"] != row["baseline_us"]]
     assert all(row["time_us"] < 0.9001 * row["baseline_us"] for row in changed)
+    useless = synth.tune("ndv5", "alltoall", output=tmp_path, nodes=2, target="nccl")
+    assert any("leave the plugin off" in warning for warning in useless.warnings)
 
 
 def test_a_torch_bundle_names_a_file_of_the_same_cluster(tmp_path):

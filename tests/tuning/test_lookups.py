@@ -62,6 +62,12 @@ def test_a_table_answers_by_any_spelling_and_for_the_same_cluster_as_an_object(t
     assert not entries()
 
 
+def test_a_bundle_from_a_table_is_for_the_data_type_that_was_asked_for(tables, tmp_path):
+    bundle = synth.tune("ndv4", "allgather", dtype="float64", output=tmp_path)
+    assert json.loads((tmp_path / "table.json").read_text())["dtype"] == "float64"
+    assert bundle.check[0].endswith("-d double")
+
+
 def test_the_command_answers_from_a_table_without_numpy(tables):
     script = (
         "import pathlib, sys; from synth.tuning import shipped; from synth.cli import cli;"
@@ -190,7 +196,7 @@ def test_stored_tables_still_open_and_expand():
     assert expand(synth.cluster("ndv4"), Recipe.of(table, table.rows[0])).startswith(b"<algo ")
 
 
-REGENERATE = "Run `python -m synth.tuning.regenerate --stale`."
+REGENERATE = "Run `make tables`."
 
 
 @pytest.mark.parametrize("node", shipped.NODES)

@@ -1,10 +1,15 @@
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 import synth
 from synth.costmodel.stock import stock_curve
 from synth.kinds import Kind
+from synth.planner.backend import backend_for
+from synth.planner.search import Search
 from synth.schedule.checker import check_schedule
+from synth.solve.baselines import BASELINES
+from synth.targets.call import Call
 from synth.topology.loading import build
 from synth.topology.schema import Description, Fabric
 from synth.tuning import runtimes
@@ -80,6 +85,32 @@ def test_the_legacy_runtime_gets_bounded_scratch_and_no_alltoall_in_place():
     assert_sound(table)
     assert not table.request.in_place
     assert all(row.scratch_bytes <= LEGACY_SCRATCH_BYTES for row in table.rows)
+
+
+def test_the_largest_size_is_searched_with_scratch_for_all_above_it(monkeypatch):
+    calls = []
+    monkeypatch.setattr(Search, "realizations", lambda _, call, under_us: calls.append(call) or [])
+    monkeypatch.setattr(Search, "best", lambda *_: None)
+    sweep(synth.cluster("ring:4"), {replace(REQUEST, forced=True): Correction()})
+    assert max((call.size_bytes, call.max_bytes) for call in calls) == (8 << 30, 16 << 30)
+
+
+def test_a_row_is_priced_as_the_program_that_it_expands_to(monkeypatch):
+    """Blocks that are shared for small messages must be parted for large ones."""
+    cluster, backend = synth.cluster("ndv4", ranks="0-3"), backend_for("msccl")
+    schedule = BASELINES["ring"](cluster, Kind.ALLGATHER)
+    lowering = {"protocol": "Simple", "sharing": "relays", "parts": 2}
+
+    def realizations(_, call, under_us):
+        return [backend.realize(cluster, schedule, call, lowering)] if call.size_bytes == 1024 else []
+
+    monkeypatch.setattr(Search, "realizations", realizations)
+    (table,) = sweep(cluster, {replace(REQUEST, collective=Kind.ALLGATHER, forced=True): Correction()})
+    for row in table.rows:
+        curve = backend.realize(cluster, schedule, Call("msccl", 1024, 1024, row.max_bytes), lowering).curve
+        assert [curve.time_us(size) for size, *_ in row.samples] == pytest.approx(
+            [time_us for _, time_us, _ in row.samples], rel=1e-4
+        )
 
 
 def test_past_the_runtimes_limit_the_table_says_why():
