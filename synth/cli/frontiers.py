@@ -76,6 +76,8 @@ def command(
             (p.chunks, p.steps, p.rounds, f"{p.rounds / p.chunks:.3f}", p.status, p.reason) for p in points
         ]
         output.print_table(rows, ("chunks", "steps", "rounds", "rounds/chunk", "status", "reason"))
+    if any(point.status == "unknown" for point in points):
+        output.warn("The budget ran out before all was proven. Raise --effort, or ask for fewer points.")
     if plan:
         for warning in plan.warnings:
             output.warn(warning)

@@ -14,8 +14,8 @@ from synth.topology.model import Cluster
 if TYPE_CHECKING:
     from synth.planner.result import Plan
 
-BUDGETS = {"low": 2.0, "normal": 10.0, "high": 120.0}
-"""Deterministic seconds for each point."""
+BUDGETS = {"low": 3.0, "normal": 12.0, "high": 240.0}
+"""Deterministic seconds for one verdict, or for a whole frontier."""
 
 
 def frontier(
@@ -38,7 +38,7 @@ def frontier(
         raise InputError(f"The root {root} is no rank of {cluster.name}. Give 0 to {cluster.ranks - 1}.")
     prover = Prover(cluster, Kind.parse(collective), root, BUDGETS[effort], progress)
     if chunks and steps and rounds:
-        return [prover.decide(chunks, steps, rounds)]
+        return [prover.decide(chunks, steps, rounds, BUDGETS[effort])]
     most = max_chunks or max(6, Fraction(prover.rounds_per_chunk).limit_denominator(12).denominator)
     return prover.frontier(range(chunks or 1, (chunks or most) + 1), steps, rounds)
 

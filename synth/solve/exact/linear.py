@@ -16,6 +16,7 @@ from scipy.sparse import csr_array, csr_matrix
 from synth.arrays import Floats, Ints
 
 _HUGE = 1 << 50
+_SECONDS_PER_TERM = 1e-6  # for building and loading a model, which CP-SAT does not count
 
 
 class Status(StrEnum):
@@ -44,8 +45,8 @@ class Linear:
         """Add terms to sums. The arguments broadcast."""
         self._terms.append([column.ravel() for column in np.broadcast_arrays(weights, rows, variables)])
 
-    def satisfy(self, budget: float, **parameters: int | bool) -> tuple[Status, Ints]:
-        """Whole values that meet all bounds, within a budget of deterministic time."""
+    def satisfy(self, budget: float, **parameters: int | bool) -> tuple[Status, Ints, float]:
+        """Whole values that meet all bounds within a budget of deterministic time, and the time spent."""
         from ortools.sat.python import cp_model_helper as sat
 
         used, bounds, matrix, row_bounds = self._packed()
@@ -72,10 +73,10 @@ class Linear:
                 solver.stop_search()
         assert response.status != sat.MODEL_INVALID, response.solution_info
         values = np.zeros(len(used), np.int64)
-        if response.status not in (sat.OPTIMAL, sat.FEASIBLE):
-            return Status.INFEASIBLE if response.status == sat.INFEASIBLE else Status.UNKNOWN, values
-        values[used] = list(response.solution)
-        return Status.FEASIBLE, values
+        status = Status.INFEASIBLE if response.status == sat.INFEASIBLE else Status.UNKNOWN
+        if response.status in (sat.OPTIMAL, sat.FEASIBLE):
+            status, values[used] = Status.FEASIBLE, list(response.solution)
+        return status, values, response.deterministic_time + matrix.nnz * _SECONDS_PER_TERM
 
     def minimum(self, variable: Ints) -> float:
         """The least value that one variable can take, if values need not be whole."""

@@ -23,6 +23,8 @@ from synth.topology.model import Cluster
 MAX_VARIABLES = 2_000_000
 
 _FIRST_BUDGET = 0.25
+_GLANCE_BUDGET = 0.1  # for a point, once one with as many steps and fewer chunks has stayed unknown
+_POINT_SHARE = 0.2  # of what is left, for any other point of a frontier
 
 _REVERSE_OF = {Kind.REDUCESCATTER: Kind.ALLGATHER, Kind.REDUCE: Kind.BROADCAST}
 
@@ -49,10 +51,7 @@ class Point:
 
 
 class Prover:
-    """Decides points for one collective on one cluster, each within `budget` of deterministic time.
-
-    Each point that stays unknown halves the budget of later ones, so that a hard frontier ends too.
-    """
+    """Decides points for one collective on one cluster, all within one `budget` of deterministic time."""
 
     def __init__(
         self, cluster: Cluster, kind: Kind, root: int, budget: float, progress: Callable[[str], None]
@@ -60,8 +59,7 @@ class Prover:
         if kind in (Kind.ALLREDUCE, Kind.ALLTOALLV):
             instead = "reducescatter and allgather, and add the two" if kind.reduces else "alltoall"
             raise InputError(f"The step model has no {kind}. Ask for {instead}.")
-        self.kind, self.budget, self.progress = kind, budget, progress
-
+        self.kind, self.left, self.progress = kind, budget, progress
         self.graph = step_graph(cluster).reversed() if kind.reduces else step_graph(cluster)
         self.collective = Collective(_REVERSE_OF.get(kind, kind), cluster.ranks, 1, root)
         self.symmetries = [Shifts.trivial(cluster.ranks)]
@@ -77,7 +75,7 @@ class Prover:
     def least_rounds(self, chunks: int) -> int:
         return math.ceil(chunks * self.rounds_per_chunk * (1 - 1e-6))
 
-    def decide(self, chunks: int, steps: int, rounds: int) -> Point:
+    def decide(self, chunks: int, steps: int, rounds: int, budget: float) -> Point:
         self.progress(f"{chunks} chunks, {steps} steps, {rounds} rounds")
         refuted = Point(chunks, steps, rounds, Status.INFEASIBLE, "the full model has no solution")
         if rounds < steps:
@@ -87,45 +85,57 @@ class Prover:
         if rounds < self.least_rounds(chunks):
             return replace(refuted, reason=f"the links need {chunks * self.rounds_per_chunk:.4g} rounds")
         collective = replace(self.collective, split=chunks)
-        for model, status, moves in self._attempts(collective, steps, rounds):
+        for model, status, moves in self._attempts(collective, steps, rounds, budget):
             if status is Status.FEASIBLE:
                 schedule = self._schedule(collective, moves, model.symmetry, steps, rounds)
                 return Point(chunks, steps, rounds, status, "a checked schedule", schedule)
             if status is Status.INFEASIBLE and model.symmetry.order == 1:
                 return refuted
-        self.budget /= 2
-        return replace(refuted, status=Status.UNKNOWN, reason="the search ran out; try --effort high")
+        return replace(refuted, status=Status.UNKNOWN, reason="its share of the budget ran out")
 
     def frontier(self, chunk_counts: range, only_steps: int | None, only_rounds: int | None) -> list[Point]:
         """For each number of steps that pays, the fewest rounds per chunk, and the verdicts on all better."""
         points: list[Point] = []
         best: Fraction | None = None
         for steps in [only_steps] if only_steps else count(self.least_steps):
-            winner, losers = None, []
+            winners: list[Point] = []
+            losers: list[Point] = []
             for chunks in chunk_counts:
-                for point in self._descent(chunks, steps, best, only_rounds):
+                if self.left <= 0:
+                    rounds = only_rounds or max(steps, self.least_rounds(chunks))
+                    end = Point(chunks, steps, rounds, Status.UNKNOWN, "the whole budget ran out here")
+                    return [*points, *winners, *losers, end]
+                is_hard = any(point.status is Status.UNKNOWN for point in losers)
+                for point in self._descent(chunks, steps, best, only_rounds, is_hard):
                     if point.status is Status.FEASIBLE:
-                        winner, best = point, Fraction(point.rounds, chunks)
+                        winners, best = [point], Fraction(point.rounds, chunks)
                     else:
                         losers.append(point)
-            points += [winner, *losers] if winner else losers
+            points += winners + losers
             hopes = (Fraction(only_rounds or max(steps + 1, self.least_rounds(c)), c) for c in chunk_counts)
             if steps >= (only_rounds or math.inf) or (best and best <= min(hopes)):
                 break
         return points
 
-    def _descent(self, chunks: int, steps: int, best: Fraction | None, only: int | None) -> Iterator[Point]:
+    def _descent(
+        self, chunks: int, steps: int, best: Fraction | None, only: int | None, is_hard: bool
+    ) -> Iterator[Point]:
         """Points that would beat `best`: feasible ones with ever fewer rounds, then the first that is not."""
+
+        def decide(rounds: int) -> Point:
+            budget = max(_GLANCE_BUDGET, 0 if is_hard else self.left * _POINT_SHARE)
+            return self.decide(chunks, steps, rounds, budget)
+
         low = max(steps, self.least_rounds(chunks))
         high = math.ceil(best * chunks) - 1 if best else math.inf
         if only or steps < self.least_steps:
             if not best or low <= (only or low) <= high:
-                yield self.decide(chunks, steps, only or low)
+                yield decide(only or low)
             return
         failed = None
         rounds = int(high) if best else low
         while low <= rounds <= min(high, 64 * chunks * steps * math.ceil(self.rounds_per_chunk)):
-            point = self.decide(chunks, steps, rounds)
+            point = decide(rounds)
             if point.status is Status.FEASIBLE:
                 high = rounds - 1
                 yield point
@@ -136,7 +146,7 @@ class Prover:
             yield failed
 
     def _attempts(
-        self, collective: Collective, steps: int, rounds: int
+        self, collective: Collective, steps: int, rounds: int, budget: float
     ) -> Iterator[tuple[StepModel, Status, Moves]]:
         """Restarts with growing budgets, since the time to a solution varies wildly with the seed."""
         spreads = collective.kind in (Kind.ALLGATHER, Kind.BROADCAST)
@@ -148,18 +158,19 @@ class Prover:
             )
         styles = [_CLAUSES, _CLAUSES, _EVERYTHING] if spreads else [_EVERYTHING, _CLAUSES]
         models: dict[Shifts, StepModel] = {}
-        open_symmetries, left = list(self.symmetries), max(self.budget, 2 * _FIRST_BUDGET)
+        open_symmetries, floor = list(self.symmetries), self.left - budget
         for seed in count():
             for symmetry in list(open_symmetries):
-                budget = min(left, _FIRST_BUDGET * 2 ** (seed // len(styles)))
                 if symmetry not in models:
                     models[symmetry] = StepModel(self.graph, collective, symmetry, steps, rounds)
+                limit = min(self.left - floor, _FIRST_BUDGET * 2 ** (seed // len(styles)))
                 style = styles[seed % len(styles)]
-                status, moves = models[symmetry].solve(budget, random_seed=seed, **style)
+                status, moves, spent = models[symmetry].solve(limit, random_seed=seed, **style)
+                self.left -= max(spent, limit) if status is Status.UNKNOWN else spent
                 yield models[symmetry], status, moves
                 if status is Status.INFEASIBLE:
                     open_symmetries.remove(symmetry)
-                elif (left := left - budget) <= 0:
+                if self.left <= floor:
                     return
 
     def _schedule(

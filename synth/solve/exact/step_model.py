@@ -60,14 +60,15 @@ class StepModel:
         self._ranks_send_only_what_they_hold()
         self._links_stay_within_their_rounds(steps, rounds)
 
-    def solve(self, budget: float, **parameters: int | bool) -> tuple[Status, Moves]:
-        status, values = self.linear.satisfy(budget, **parameters)
+    def solve(self, budget: float, **parameters: int | bool) -> tuple[Status, Moves, float]:
+        """The verdict, the moves if it is feasible, and the deterministic time spent."""
+        status, values, spent = self.linear.satisfy(budget, **parameters)
         sent = values[self.sent]
         if self.demands.multicast or status is not Status.FEASIBLE:
             step, commodity, pair = np.nonzero(sent)
             chunk = self.collective.representative_chunks(self.symmetry)[commodity]
-            return status, Moves.of(step, self.graph.src[pair], self.graph.dst[pair], chunk)
-        return status, self._named_chunks(sent)
+            return status, Moves.of(step, self.graph.src[pair], self.graph.dst[pair], chunk), spent
+        return status, self._named_chunks(sent), spent
 
     def _variables(self, steps: int) -> tuple[Ints, Ints]:
         """`held[step, commodity, rank]` before each step and after all; `sent[step, commodity, pair]`."""

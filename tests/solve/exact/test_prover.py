@@ -6,7 +6,7 @@ import pytest
 
 import synth
 from synth.errors import InputError
-from synth.planner.frontiers import frontier
+from synth.planner.frontiers import BUDGETS, frontier
 from synth.schedule.checker import check_schedule
 
 DOUBLE, SINGLE = "01 04 13 23 26 45 57 67", "02 03 12 15 37 46 47 56"
@@ -129,3 +129,12 @@ def test_the_command_says_no_with_status_1(run, tmp_path):
     result = run("frontier", "dgx1", "allgather", "--steps", 1, "-o", tmp_path / "plan.xml")
     assert (result.exit_code, list(tmp_path.iterdir())) == (1, [])
     assert "infeasible" in result.stdout
+
+
+def test_a_hard_frontier_ends_with_its_budget_and_says_so(run, monkeypatch):
+    monkeypatch.setitem(BUDGETS, "low", 0.3)
+    result = run("frontier", "mi250", "allgather", "--effort", "low", "--json")
+    points = json.loads(result.stdout)
+    assert (points[0]["status"], points[-1]["reason"]) == ("feasible", "the whole budget ran out here")
+    assert len(points) < 8
+    assert "budget ran out" in result.stderr
