@@ -22,7 +22,7 @@ from synth.solve.baselines import BASELINES
 from synth.solve.budget import Effort
 from synth.solve.pinning import pin
 from synth.solve.sketch import Sketch, read_sketch
-from synth.targets.call import TARGETS, Call, Protocol
+from synth.targets.call import Call, Protocol, parse_target
 from synth.topology import loading
 from synth.topology.model import Cluster
 from synth.units import ELEMENT_BYTES, parse_dtype, parse_size
@@ -113,20 +113,20 @@ def plan(
 
 
 def checked_target(cluster: Cluster, target: str | None) -> str:
-    """The target's own spelling, or the default for the cluster's GPUs."""
-    if target is None:
-        return "rccl" if cluster.gpu.vendor == "amd" else "msccl"
-    if str(target).lower() not in TARGETS:
-        raise unknown_name("target", str(target), TARGETS)
-    if target.lower() == "nccl":
+    """A target that takes plans."""
+    if (target := parse_target(target, cluster.gpu.vendor)) == "nccl":
         raise InputError("Stock NCCL loads no plans. Use `synth tune --target nccl` for its tuner file.")
-    return target.lower()
+    return target
 
 
 def _searched(search: Search, call: Call, algorithm: Source | None) -> Plan:
     cluster, solver = search.cluster, search.solver
-    schedules = search.schedules(call) if algorithm is None else [_given(search, call, algorithm)]
-    outcome = search.run(call, schedules)
+    try:
+        outcome = (
+            search.solve(call) if algorithm is None else search.run(call, [_given(search, call, algorithm)])
+        )
+    except LimitError as error:
+        raise _blamed_on(solver.sketch, error) from None
     warnings = [*(solver.sketch.warnings if solver.sketch else ()), *outcome.warnings]
     winner = outcome.winner
     if cluster.routing == "pinned":
@@ -145,6 +145,18 @@ def _searched(search: Search, call: Call, algorithm: Source | None) -> Plan:
         candidates=outcome.candidates,
         stopped=search.stopped,
     )
+
+
+def _blamed_on(sketch: Sketch | None, error: LimitError) -> LimitError:
+    """The error, with the key named if the limit that it states is one of the sketch's budgets."""
+    if sketch is not None:
+        for key, limit in (
+            ("max_blocks", f"thread blocks per GPU is {sketch.max_blocks} "),
+            ("max_channels", f"channels is {sketch.max_channels} "),
+        ):
+            if limit in str(error):
+                return LimitError(f"No plan was found that follows `{key}` in {sketch.source}. {error}")
+    return error
 
 
 def _priced_as_pinned(cluster: Cluster, call: Call, winner: Realization) -> Realization:
@@ -172,21 +184,11 @@ def _given(search: Search, call: Call, algorithm: Source) -> Schedule:
             f"The algorithm's {chunks} chunks do not divide the message's {call.elements} elements, so the "
             "runtime would not select it. Choose another size or chunk count."
         )
-    _require_within(solver.sketch, cluster, schedule)
-    return schedule
-
-
-def _require_within(sketch: Sketch | None, cluster: Cluster, schedule: Schedule) -> None:
-    if sketch is None:
-        return
-    moves, collective = schedule.expanded.moves, schedule.collective
-    if not (allowed := sketch.allows(cluster, moves.src, moves.dst)).all():
-        src, dst = moves.src[allowed.argmin()], moves.dst[allowed.argmin()]
+    if solver.sketch and (key := solver.sketch.key_broken_by(cluster, schedule)):
         raise InfeasibleError(
-            f"The algorithm sends from rank {src} to {dst}, which the sketch forbids. Drop one."
+            f"The algorithm does not follow `{key}` in {solver.sketch.source}. Drop one of the two."
         )
-    if sketch.split(collective.kind, cluster.ranks) not in (None, collective.split):
-        raise InfeasibleError("The algorithm does not have the sketch's chunk count. Drop one of the two.")
+    return schedule
 
 
 def _refuse(kind: Kind, **options: object) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -96,7 +97,18 @@ class Search:
 
     def best(self, call: Call) -> Realization:
         """The quickest realization, verified."""
-        return self.run(call, self.schedules(call)).winner
+        return self.solve(call).winner
+
+    def solve(self, call: Call) -> Outcome:
+        """The outcome of the solver's schedules or, if the target can take none, of its frugal ones."""
+        schedules = self.schedules(call)
+        try:
+            return self.run(call, schedules)
+        except LimitError:
+            with suppress(LimitError):
+                if frugal := self.solver.frugal_schedules(partial(backend_for(call.target).fits, call=call)):
+                    return self.run(call, frugal)
+            raise
 
     def run(self, call: Call, schedules: Sequence[Schedule]) -> Outcome:
         """The quickest verified realization of these schedules, and what became of the others."""

@@ -27,7 +27,7 @@ class Stage:
         if self.last_step > self.first_step:
             steps = f"steps {self.first_step + 1}-{self.last_step + 1}"
         peers = f"{self.peers} peer{'s' * (self.peers != 1)}"
-        chunks = f"{self.chunks_per_transfer} chunk{'s' * (self.chunks_per_transfer != 1)}"
+        chunks = f"up to {self.chunks_per_transfer} chunks" if self.chunks_per_transfer > 1 else "1 chunk"
         return f"{steps}: {'reduce' if self.reduces else 'send'} over {self.link} to {peers}, {chunks} each"
 
 
@@ -65,4 +65,4 @@ def _merged(stages: list[Stage]) -> tuple[Stage, ...]:
         else:
             latest[stage.link, stage.reduces] = len(merged)
             merged.append(stage)
-    return tuple(merged)
+    return tuple(sorted(merged, key=lambda stage: (stage.first_step, stage.last_step)))

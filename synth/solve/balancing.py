@@ -16,6 +16,7 @@ from ortools.sat.python import cp_model
 from scipy.sparse import csc_array, csr_array
 
 from synth.arrays import Floats, Ints, group_rows, positions_within
+from synth.solve.sat import solved
 from synth.topology.network import Lane, Route
 
 _MAX_SOLVED_OPTIONS = 5000
@@ -158,8 +159,5 @@ def _improved(demands: _Demands, times: csr_array, taken: Ints) -> Ints:
     for variable, value in zip(streams, taken.tolist(), strict=True):
         model.add_hint(variable, value)
     model.minimize(busiest)
-    solver = cp_model.CpSolver()
-    solver.parameters.num_workers, solver.parameters.max_deterministic_time = 1, _SOLVER_SECONDS
-    solver.parameters.relative_gap_limit = 0.01
-    is_better = solver.solve(model) in (cp_model.OPTIMAL, cp_model.FEASIBLE)
-    return np.array([solver.value(variable) for variable in streams]) if is_better else taken
+    solver = solved(model, _SOLVER_SECONDS)
+    return np.array([solver.value(variable) for variable in streams]) if solver else taken

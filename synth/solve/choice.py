@@ -32,8 +32,7 @@ def choose(
     """Chunks for each column, no worse than the best hint. `seconds` is deterministic time."""
 
     def badness(counts: Ints) -> tuple[bool, float]:
-        estimate = Estimate.of(pool, counts, split, share_bytes)
-        return estimate.peers > max_peers, estimate.time_us
+        return Estimate.of(pool, counts, split, share_bytes).badness(max_peers)
 
     hint = min(hints, key=badness)
     if len(pool) > _MAX_COLUMNS or len(pool) == len(np.unique(pool.demand)):

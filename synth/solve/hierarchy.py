@@ -42,11 +42,8 @@ class Hierarchy:
         groups = [np.arange(cluster.ranks), *(level.group for level in cluster.levels[1:])]
         wholes = [*groups[1:], np.zeros(cluster.ranks, np.int64)]
         self.tiers = [_tier(group, whole) for group, whole in zip(groups, wholes, strict=True)]
-        self.domain, self.rail, self.domain_size = (
-            self.tiers[0].whole,
-            self.tiers[0].place,
-            self.tiers[0].count,
-        )
+        inner = self.tiers[0]
+        self.domain, self.rail, self.domain_size = inner.whole, inner.place, inner.count
         self.domains = int(self.domain.max()) + 1
         self.ranks = np.arange(cluster.ranks)
 

@@ -24,6 +24,7 @@ _MAX_DEALT_HOPS = 1 << 22
 _HOPS_PER_DEAL = 20_000  # the fixed work of one
 _SMALL_BYTES = 1 << 22
 _POLISHED_RANKS = 16
+_MAX_STALLS = 4
 _MAX_REPAIRED_HOPS = 1 << 17  # beyond, a repaired routing is not split any finer
 
 
@@ -52,7 +53,7 @@ def repaired(offer: Offer, router: Router, request: Request) -> Iterator[Offer]:
         whole = Pool.whole(network, mended(network, finer, router.cut_us * split))
         result = Offer.of(f"{routing.name}-repaired", whole, split, size)
         if not router.within_reach(result, router.cut_us, size):
-            result = min(result, router.polished(result, router.cut_us, size), key=_time_us)
+            result = min(result, router.polished(result, router.cut_us, size, _MAX_STALLS), key=_time_us)
         yield result
         stalled = split >= 8 * offer.split and _time_us(result) > best_us * (1 - router.effort.gap)
         best_us = min(best_us, _time_us(result))

@@ -20,8 +20,10 @@ from synth.solve.budget import Stop
 from synth.solve.pool import Pool
 from synth.solve.pricing import shallower, shortest_trees, spanning_trees
 from synth.solve.routes import Trees
+from synth.solve.sat import distinct_columns
 from synth.solve.traffic import Traffic
 
+_KEEP_THE_BASIS = "use_preprocessing: false use_scaling: false"
 _TOLERANCE = 2e-6
 _SMOOTHING = 0.7  # prices lean this much towards the best so far, which steadies the duals
 _SPARE_COLUMNS = 160  # of the least regret, kept beside those in use: whole chunks round better with them
@@ -40,7 +42,7 @@ class Packing:
 
 def pack(seeds: Pool, traffic: Traffic, bundled: bool, bound_us: float, rounds: int, stop: Stop) -> Packing:
     """Start from `seeds`, and generate columns for at most `rounds` rounds, or until `bound_us` is met."""
-    master = _Master(seeds)
+    master = _Master(seeds, is_final=not rounds)
     pricer = _Pricer(master, traffic, bundled)
     bound_us = pricer.reach_optimum(bound_us, rounds, stop)
     mixes, busiest_us, prices, worth_us = [master.mix], master.busiest_us, master.prices, master.worth_us
@@ -60,13 +62,14 @@ def pack(seeds: Pool, traffic: Traffic, bundled: bool, bound_us: float, rounds: 
 
 
 class _Master:
-    """The LP over the columns so far. Loads are scaled so that `busiest` starts near 1."""
+    """The LP over the columns so far. Loads are scaled so that `busiest` starts near 1.
 
-    def __init__(self, seeds: Pool) -> None:
+    If the seeds are final, resources that they all load alike need only one row.
+    """
+
+    def __init__(self, seeds: Pool, is_final: bool) -> None:
         self.lp = pywraplp.Solver.CreateSolver("GLOP")
-        self.lp.SetSolverSpecificParametersAsString(
-            "use_preprocessing: false use_scaling: false"
-        )  # keeps the last basis
+        self.lp.SetSolverSpecificParametersAsString(_KEEP_THE_BASIS)
         self.busiest = self.lp.NumVar(0, self.lp.infinity(), "")
         self.lp.Objective().SetCoefficient(self.busiest, 1)
         self.network, self.demands = seeds.network, np.unique(seeds.demand)
@@ -81,12 +84,16 @@ class _Master:
         self.mix: Floats = 1 / np.bincount(demand)[demand]
         self.busiest_us = float((self.mix @ seeds.loads).max())
         self.prices, self.worth_us = np.ones(self.network.resources), np.zeros(len(self.demands))
+        self.rows = distinct_columns(seeds.loads.tocsc()) if is_final else None
         self.add(seeds)
         self.solve()
 
     def add(self, pool: Pool) -> None:
         loads, depths = pool.loads, pool.depth.tolist()
-        resources, amounts = loads.indices.tolist(), (loads.data / self.scale_us).tolist()
+        if self.rows is not None:
+            loads = loads[:, self.rows]
+        resources = (loads.indices if self.rows is None else self.rows[loads.indices]).tolist()
+        amounts = (loads.data / self.scale_us).tolist()
         for resource in sorted(set(resources) - set(self.capacity)):
             self.capacity[resource] = self.lp.Constraint(-self.lp.infinity(), 0)
             self.capacity[resource].SetCoefficient(self.busiest, -1)

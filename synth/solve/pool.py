@@ -22,6 +22,8 @@ from synth.solve.routes import Paths, Routes
 SLICE_BYTES = 1 << 20
 """About what a relay must hold before it can pass data on."""
 
+_SAMPLED_HOPS = 1 << 12  # tried first, since most routings that are unusable are so nearly everywhere
+
 
 @dataclass(frozen=True, eq=False)
 class Pool:
@@ -89,6 +91,10 @@ class Pool:
 
     @cached_property
     def usable(self) -> bool:
+        hops = self.routes.hops
+        sample = slice(None, None, len(hops.src) // _SAMPLED_HOPS + 1)
+        if sample.step > 1 and not self.network.can_talk(hops.src[sample], hops.dst[sample]).all():
+            return False
         return bool(self.connections.usable[self._connections[1]].all())
 
     @cached_property
@@ -123,6 +129,9 @@ class Estimate:
     busiest_us: float  # for each byte of a share
     time_us: float
     peers: int  # the most that one rank sends to
+
+    def badness(self, max_peers: int) -> tuple[bool, float]:
+        return self.peers > max_peers, self.time_us
 
     @staticmethod
     def of(pool: Pool, counts: Ints, split: int, share_bytes: float) -> Estimate:

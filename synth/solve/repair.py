@@ -21,8 +21,10 @@ from synth.solve.routes import NO_PARENT, Paths, Routes, Trees, sum_to_root
 
 _WARM = 0.96  # of the largest load: hops on such a resource are tried
 _DETOUR = 0.02  # what a further hop or a new connection costs, against a chunk on the busiest resource
+_FAR = 1.25  # times the goal
 _WHOLE_RANKS = 16  # up to here a change may use any rank; beyond, only those of the domains it touches
 _PATCH_RANKS = 160
+_STRIDE = 1237  # a prime, so that each route and each stall turns to another domain
 
 
 def mended(network: Network, routes: Routes, goal_us: float = 1e6) -> Routes:
@@ -40,11 +42,16 @@ def mended(network: Network, routes: Routes, goal_us: float = 1e6) -> Routes:
     return search.routes()
 
 
-def rebalanced(network: Network, routes: Routes, goal_us: float, tries: int, stop: Stop) -> Routes:
-    """Routes whose largest load is nearer to `goal_us`, after at most `tries` changes were tried."""
-    best, best_us = routes, np.inf
+def rebalanced(
+    network: Network, routes: Routes, goal_us: float, tries: int, stop: Stop, max_stalls: int = 0
+) -> Routes:
+    """Routes whose largest load is nearer to `goal_us`, after at most `tries` changes were tried.
+
+    Each time that it stalls far from the goal, the search takes longer detours, through other domains.
+    """
+    best, best_us, stalls = routes, np.inf, 0
     while True:
-        search = _Search(network, routes)
+        search = _Search(network, routes, stalls=stalls)
         if search.scale_us < best_us:
             best, best_us = routes, search.scale_us
         if best_us <= goal_us or tries <= 0 or stop.due():
@@ -55,9 +62,12 @@ def rebalanced(network: Network, routes: Routes, goal_us: float, tries: int, sto
             changed |= search.reroute(int(hops.route[hop]), int(hops.src[hop]), int(hops.dst[hop]))
             if search.load.max() <= goal_us:
                 break
-        if not changed:
+        if changed:
+            routes = search.routes()
+        elif stalls == max_stalls or best_us < _FAR * goal_us:
             return best
-        routes = search.routes()
+        else:
+            stalls += 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,8 +95,8 @@ class _Patch:
 
 
 class _Search:
-    def __init__(self, network: Network, routes: Routes, scale_us: float = 0) -> None:
-        self.network, self.start, hops = network, routes, routes.hops
+    def __init__(self, network: Network, routes: Routes, scale_us: float = 0, stalls: int = 0) -> None:
+        self.network, self.start, self.stalls, hops = network, routes, stalls, routes.hops
         self.changed: dict[int, Ints] = {}
         self.connections, self.row = network.connections(hops.src, hops.dst)
         usable = self.connections.usable
@@ -94,7 +104,7 @@ class _Search:
         self.scale_us = max(scale_us, float(self.load.max())) or 1.0
         self.in_use = np.zeros(len(network.symmetry.representatives) * network.ranks, bool)
         self.in_use[network.key(hops.src, hops.dst)] = True
-        self.detour = _DETOUR * 32 * self.connections.loads.data.max(initial=0) / self.scale_us
+        self.detour = _DETOUR * 32 * self.connections.loads.data.max(initial=0) / self.scale_us / 4**stalls
         levels = network.cluster.levels
         local = network.ranks > _WHOLE_RANKS and len(levels) > 1 and len(levels[1].capacity_gbs) > 2
         self.domain = levels[1].group if local else None
@@ -124,6 +134,9 @@ class _Search:
             if not ((ranks[:-1] == src) & (ranks[1:] == dst)).any():
                 return False
             touched, change = ranks, self._shortest
+        if self.stalls and self.domain is not None:
+            elsewhere = np.flatnonzero(~np.isin(self.domain, self.domain[touched]))
+            touched = np.append(touched, np.roll(elsewhere, (route + self.stalls) * _STRIDE)[:1])
         patch = self._patch(touched)
         found = change(patch, ranks, dst)
         if found is None and broken:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -27,7 +27,7 @@ _PRICING_WORK = 1 << 14  # origins times edges, up to which the LP gets all its 
 _FLAT_RANKS = 64  # a hierarchy with more ranks is solved level by level only
 _MAX_DEMANDS = 1100  # beyond, paths are bundled by origin
 _MAX_POLISHED_HOPS = 1 << 16
-_PATIENCE = 2
+_PATIENCE = 8  # splits are tried until they are this many times finer than the last that gained
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,8 +50,12 @@ class Offer:
 @dataclass(frozen=True)
 class Request:
     share_bytes: float
-    splits: Sequence[int]  # the chunks per share that may be tried, ascending
+    splits: tuple[int, ...]  # the chunks per share that may be tried, ascending
     max_peers: int
+
+    def badness(self, offer: Offer) -> tuple[bool, float]:
+        """A key that puts offers within the limit on peers first, and then the quickest."""
+        return offer.estimate.badness(self.max_peers)
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,35 +80,29 @@ class Router:
         """Routings that suit the request. Finer splits are tried until the LP's throughput is in reach."""
         split, size = request.splits[0], request.share_bytes
         offers = [Offer.of(name, _repeated(whole, split), split, size) for name, whole in self._seeds]
-
-        def time_us(offer: Offer) -> tuple[bool, float]:
-            return offer.estimate.peers > request.max_peers, offer.estimate.time_us
-
         improved_at = split
         for split in request.splits:
             if self.stop.due():
                 break
-            before = min(offers, key=time_us)
+            before = min(offers, key=request.badness)
             offers += self._chosen(request, split)
-            best = min(offers, key=time_us)
+            best = min(offers, key=request.badness)
             if best.estimate.time_us < before.estimate.time_us * (1 - self.effort.gap / 4):
                 improved_at = split
-            if (
-                self.within_reach(best, self.packing.busiest_us, size)
-                or split >= improved_at << _PATIENCE + 1
-            ):
+            if split >= _PATIENCE * improved_at or self.within_reach(best, self.packing.busiest_us, size):
                 break
         return offers
 
     def within_reach(self, offer: Offer, busiest_us: float, share_bytes: float) -> bool:
         """Whether a busiest resource of `busiest_us` would save too little of this offer's time."""
-        return (
-            offer.estimate.busiest_us - busiest_us
-        ) * share_bytes <= self.effort.gap * offer.estimate.time_us
+        saving_us = (offer.estimate.busiest_us - busiest_us) * share_bytes
+        return saving_us <= self.effort.gap * offer.estimate.time_us
 
-    def polished(self, offer: Offer, busiest_us: float, share_bytes: float) -> Offer:
+    def polished(self, offer: Offer, busiest_us: float, share_bytes: float, max_stalls: int = 0) -> Offer:
         goal_us = busiest_us * offer.split * (1 + self.effort.gap / 2)
-        routes = rebalanced(self.network, offer.routing.routes, goal_us, self.effort.reroutes, self.stop)
+        routes = rebalanced(
+            self.network, offer.routing.routes, goal_us, self.effort.reroutes, self.stop, max_stalls
+        )
         return Offer.of(offer.routing.name, Pool.whole(self.network, routes), offer.split, share_bytes)
 
     def _chosen(self, request: Request, split: int) -> Iterator[Offer]:
@@ -119,31 +117,24 @@ class Router:
         name = "tree-packing" if self.traffic.multicast else "multipath"
         offer = Offer.of(name, Pool.whole(self.network, routes), split, size)
         yield offer
-        if (
-            not self.within_reach(offer, packing.busiest_us, size)
-            and len(routes.hops.src) <= _MAX_POLISHED_HOPS
-        ):
+        is_small = len(routes.hops.src) <= _MAX_POLISHED_HOPS
+        if is_small and not self.within_reach(offer, packing.busiest_us, size):
             yield self.polished(offer, packing.busiest_us, size)
 
     @cached_property
     def _seeds(self) -> list[tuple[str, Pool]]:
         """Usable routings with one chunk per share, each as a single column."""
-        drafts = [(name, Pool.whole(self.network, routes)) for name, routes in self._composed()]
+        network, is_flat = self.network, self.hierarchy.domains == 1
+        drafts = [(name, Pool.whole(network, routes)) for name, routes in self._composed()]
         seeds = [(name, whole) for name, whole in drafts if whole.usable]
-        irregular = not seeds and self.hierarchy.domains > 1 and self._listable
-        if irregular:
-            seeds = [
-                (
-                    f"{name}-repaired",
-                    Pool.whole(self.network, mended(self.network, whole.routes, self.cut_us)),
-                )
-                for name, whole in drafts[:2]
-                if len(whole.routes.hops.src) <= _MAX_POLISHED_HOPS
-            ]
-        if self.pricing_rounds or irregular or (self._listable and self.hierarchy.domains == 1):
-            seeds += [
-                (n, Pool.whole(self.network, r)) for n, r in shortest_routes(self.network, self.traffic)
-            ]
+        is_irregular = not seeds and not is_flat and self._listable
+        for name, whole in drafts[:2] if is_irregular else ():
+            if len(whole.routes.hops.src) <= _MAX_POLISHED_HOPS:
+                routes = mended(network, whole.routes, self.cut_us)
+                seeds.append((f"{name}-repaired", Pool.whole(network, routes)))
+        if self.pricing_rounds or is_irregular or (is_flat and self._listable):
+            for name, routes in shortest_routes(network, self.traffic):
+                seeds.append((name, Pool.whole(network, routes)))
         if not seeds:
             raise LimitError(
                 f"Finding routes here takes a list of more than {_MAX_EDGES:,} pairs of GPUs, which is past "
@@ -173,9 +164,8 @@ class Router:
             helpers = np.flatnonzero(self.hierarchy.domain == self.hierarchy.domain[self.root])[:_FLAT_RANKS]
             for _, trees in composed_trees(self.network, self.hierarchy, helpers, self._solve_domain):
                 lent = handed_over(trees, self.root)
-                usable = (
-                    self.network.can_talk(lent.hops.src, lent.hops.dst).reshape(len(lent), -1).all(axis=1)
-                )
+                can_talk = self.network.can_talk(lent.hops.src, lent.hops.dst)
+                usable = can_talk.reshape(len(lent), -1).all(axis=1)
                 if usable.any():
                     yield Pool.of(self.network, lent[np.flatnonzero(usable)], self._bundled)
 
@@ -186,7 +176,7 @@ class Router:
         router = Router(domain, Traffic(True, np.arange(domain.ranks)), None, 0, self.effort, self.stop)
         ways = []
         for split, share_bytes in ((1, 1 << 10), (1, 1 << 27), (4, 1 << 27)):
-            offers = router.offers(Request(share_bytes, [split], domain.ranks))
+            offers = router.offers(Request(share_bytes, (split,), domain.ranks))
             routes = min(offers, key=lambda offer: offer.estimate.time_us).routing.routes
             by_origin = routes.ranks[np.argsort(routes.origin, kind="stable")]
             ways += [Trees(by_origin[piece::split]) for piece in range(split)]

@@ -13,6 +13,7 @@ from synth.arrays import Bools, Ints, group_rows, positions_within
 from synth.errors import InfeasibleError, InputError
 from synth.files import StrPath
 from synth.kinds import Kind
+from synth.schedule import Schedule
 from synth.shifts import Shifts
 from synth.solve.sketch_files import Rotation, read_sketch_file
 from synth.topology.model import Cluster, LinkKind
@@ -68,19 +69,50 @@ class Sketch:
             return whole
         return Shifts(_grid(cluster.ranks, generators))
 
+    def key_broken_by(self, cluster: Cluster, schedule: Schedule) -> str | None:
+        """The first key that a schedule does not follow, but for the budgets, which bind its lowering."""
+        if self.split(schedule.collective.kind, cluster.ranks) not in (None, schedule.collective.split):
+            return "chunks"
+        is_kept = np.array_equal(schedule.symmetry.grid, self.symmetry_for(cluster).grid)
+        moves = schedule.moves if is_kept else schedule.expanded.moves
+        for key, alone in self._on_pairs().items():
+            if not alone.allows(cluster, moves.src, moves.dst).all():
+                return key
+        for rotation in () if is_kept else self.symmetry or ():
+            image = _image(rotation, cluster.ranks)
+            rotated = replace(moves, src=image[moves.src], dst=image[moves.dst]).sorted()
+            if not np.array_equal(rotated.columns[:3], moves.columns[:3]):
+                return "symmetry"
+        return None
+
+    def is_one_way(self, cluster: Cluster) -> bool:
+        """Whether some GPU may send over the network to one that may not send back."""
+        if self.relays is None or cluster.nodes == 1:
+            return False
+        return set(self.relays) != {(to, sender) for sender, to in self.relays}
+
     def check(self, cluster: Cluster, kind: Kind, root: int = 0) -> None:
         """Refuse a sketch that was written for another cluster, or that no plan can follow."""
         self._check_names(cluster)
         if kind is Kind.ALLTOALLV:
             raise InputError("A sketch does not apply to alltoallv. Leave it out.")
         if self.symmetry and self.symmetry_for(cluster).order > 1 and kind.rooted:
-            raise self._impossible("symmetry", f"it moves the root of the {kind}", "Remove it")
+            raise self.impossible("symmetry", f"it moves the root of the {kind}", "Remove it")
         if (cut := self._cut(cluster, kind, root)) and not Sketch()._cut(cluster, kind, root):
-            given = [key for key in ("relays", "forbidden", "forbidden_in_node") if getattr(self, key)]
-            alone = [k for k in given if replace(Sketch(), **{k: getattr(self, k)})._cut(cluster, kind, root)]
-            keys = alone[0] if alone else "` together with `".join(given or ["relays"])
+            given = self._on_pairs()
+            culprit = next((key for key, alone in given.items() if alone._cut(cluster, kind, root)), None)
+            keys = culprit or "` together with `".join(given)
             reason = f"no route is left from rank {cut[0]} to rank {cut[1]}"
-            raise self._impossible(keys, reason, "Allow more pairs that the cluster connects")
+            raise self.impossible(keys, reason, "Allow more pairs that the cluster connects")
+
+    def _on_pairs(self) -> dict[str, Sketch]:
+        """Each key that rules out pairs, as a sketch of its own."""
+        sketches = {
+            "relays": Sketch(relays=self.relays),
+            "forbidden": Sketch(forbidden=self.forbidden),
+            "forbidden_in_node": Sketch(forbidden_in_node=self.forbidden_in_node),
+        }
+        return {key: alone for key, alone in sketches.items() if alone != Sketch()}
 
     def _check_names(self, cluster: Cluster) -> None:
         if self.nodes not in (None, cluster.nodes):
@@ -118,10 +150,10 @@ class Sketch:
             group = rotation.group or cluster.ranks
             what = f"a rotation by {rotation.offset} in groups of {group} ranks"
             if cluster.ranks % group:
-                raise self._impossible("symmetry", f"{what} does not fit {cluster.ranks} ranks", "Correct it")
-            image = ranks - ranks % group + (ranks + rotation.offset) % group
+                raise self.impossible("symmetry", f"{what} does not fit {cluster.ranks} ranks", "Correct it")
+            image = _image(rotation, cluster.ranks)
             if broken := self._broken_by(cluster, image) or _unlike_itself(cluster, image):
-                raise self._impossible("symmetry", f"{what} does not map {broken} onto itself", "Remove it")
+                raise self.impossible("symmetry", f"{what} does not map {broken} onto itself", "Remove it")
             if rotation.offset % group:
                 generators.append((group, image, group // math.gcd(rotation.offset, group)))
         outermost_first = [(image, order) for _, image, order in sorted(generators, key=lambda g: -g[0])]
@@ -132,7 +164,7 @@ class Sketch:
                 for axis, (image, _) in enumerate(outermost_first)
             ):
                 return Shifts(grid)
-        raise self._impossible("symmetry", "its rotations are not independent", "Give one for each level")
+        raise self.impossible("symmetry", "its rotations are not independent", "Give one for each level")
 
     def _broken_by(self, cluster: Cluster, image: Ints) -> str | None:
         """The constraint that a permutation of the ranks does not preserve."""
@@ -166,7 +198,7 @@ class Sketch:
         table[tuple(pairs[pairs.max(axis=1) < len(table)].T)] = True
         return table
 
-    def _impossible(self, key: str, reason: str, remedy: str) -> InfeasibleError:
+    def impossible(self, key: str, reason: str, remedy: str) -> InfeasibleError:
         return InfeasibleError(f"No plan can follow `{key}` in {self.source}: {reason}. {remedy}.")
 
 
@@ -190,6 +222,12 @@ def read_sketch(path: StrPath) -> Sketch:
         file.max_channels,
         warnings,
     )
+
+
+def _image(rotation: Rotation, count: int) -> Ints:
+    """Where a rotation takes each of `count` ranks."""
+    ranks, group = np.arange(count), rotation.group or count
+    return ranks - ranks % group + (ranks + rotation.offset) % group
 
 
 def _index_in_node(cluster: Cluster) -> Ints:

@@ -58,9 +58,7 @@ class _Intake:
             raise InfeasibleError(f"Some GPUs of {cluster.name} cannot reach each other. Allow more pairs.")
         self.distance = hops.astype(np.int32)[:, collective.origin(chunk)]  # [representative, chunk]
         seen = collective.shift_chunks(symmetry, symmetry.inverse(symmetry.offset(self.src))[:, None], chunk)
-        self.at_sender = (
-            symmetry.orbit(self.src)[:, None] * len(chunk) + seen
-        )  # [link, chunk], into a flat table
+        self.at_sender = symmetry.orbit(self.src)[:, None] * len(chunk) + seen  # [link, chunk]: flat index
         self.degree = np.bincount(self.receiver)
         self.least_slots = int(max(hops.max(), np.ceil((len(chunk) - collective.split) / self.degree.min())))
 

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
 
 import numpy as np
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import shortest_path
 
 from synth.arrays import Bools, Ints
 from synth.collective import Collective
-from synth.errors import InfeasibleError, LimitError
+from synth.errors import LimitError
 from synth.kinds import Kind
 from synth.schedule import Moves, Schedule
 from synth.shifts import Shifts
@@ -32,11 +35,16 @@ from synth.topology.model import Cluster
 MAX_ROUTES = 1 << 22
 """Ranks that no symmetry relates, times all ranks: 2,048 GPUs without any symmetry."""
 
+MAX_HOPS = 1 << 25
+"""Routes times a sketch's chunks and, for paths, times the hops of the longest."""
+
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _SPLIT_HOPS = 1 << 17  # no share is split so finely that the whole plan has more hops
 _OFFERED_HOPS = 1 << 20  # in all the routings that become schedules for one call
 _DIRECT_ROUTES = 512  # up to here, faults and sketches are solved for directly, and not only repaired
 _BASELINE_RANKS = 32
+_FRUGAL_RANKS = 128
+_UNCOALESCED_RANKS = 1024
 
 
 class Solver:
@@ -53,7 +61,7 @@ class Solver:
     ) -> None:
         self.cluster, self.kind, self.root, self.effort = cluster, kind, root, effort
         self.sketch, self.stop = sketch, stop or Stop()
-        self._offers: dict[tuple[float, tuple[int, ...], int], list[Offer]] = {}
+        self._offers: dict[Request, list[Offer]] = {}
 
     @cached_property
     def bound_us_per_byte(self) -> float:
@@ -61,18 +69,20 @@ class Solver:
         if self.cluster.ranks == 1:
             return 0.0
         if self.kind is Kind.ALLREDUCE or self._slots.suffice:
-            return self._routers[0].cut_us / self.cluster.ranks
-        if self.sketch is not None:
-            return Solver(self.cluster, self.kind, self.root, self.effort, stop=self.stop).bound_us_per_byte
-        router = self._routers[0]
-        solved = router.pricing_rounds and self._solves_directly
-        return (router.packing.bound_us if solved else router.cut_us) / shares(self.kind, self.cluster.ranks)
+            return self._router.cut_us / self.cluster.ranks
+        if self.sketch and self.cluster.healthy() is not self.cluster:
+            return self._like(self.kind, None).bound_us_per_byte
+        router = self._relaxed if self.sketch else self._router
+        has_lp = router.pricing_rounds and (self.sketch or self._solves_directly)
+        return (router.packing.bound_us if has_lp else router.cut_us) / shares(self.kind, self.cluster.ranks)
 
     def schedules(self, size_bytes: int, fits: Fits, max_peers: int | None = None) -> list[Schedule]:
         """Distinct schedules that fit, the solver's favourites first."""
         ranks = self.cluster.ranks
         if ranks == 1:
             return [Schedule.whole("local", Collective(self.kind, 1), Moves.join([]))]
+        if self.kind is Kind.ALLREDUCE and self.sketch and self.sketch.is_one_way(self.cluster):
+            return self._in_two_passes(self.sketch, size_bytes, fits, max_peers)
         share_bytes = 4.0 ** round(math.log(size_bytes / shares(self.kind, ranks), 4))
         if self.kind is Kind.ALLREDUCE:  # its loads count both passes, but its delays and messages only one
             share_bytes /= 2
@@ -81,21 +91,59 @@ class Solver:
             return self._slots.schedules(1)
         offers = self._routed(request)
         if self.kind is Kind.ALLREDUCE:
-            dealt = derived.for_allreduce(offers, self._routers[0], share_bytes, fits, self._any_split)
+            dealt = derived.for_allreduce(offers, self._router, share_bytes, fits, self._any_split)
             offers = _ranked(list(dealt), request)
         schedules = [each for offer in _affordable(offers) for each in self._ordered(offer.routing)]
         others = [each for each in self._others(request, offers, fits) if fits(each.collective.buffer_chunks)]
-        return schedules + [each for each in others if self._is_allowed(each)]
+        return self._within_sketch(schedules + [each for each in others if self._is_reachable(each)])
+
+    def frugal_schedules(self, fits: Fits) -> list[Schedule]:
+        """For a target that can take none of the others: a ring, which needs the fewest peers and buffers."""
+        if not 1 < self.cluster.ranks <= _FRUGAL_RANKS:
+            return []
+        ring = BASELINES["ring"](self.cluster, self.kind, self.root, fits)
+        return [] if self.sketch and self.sketch.key_broken_by(self.cluster, ring) else [ring]
+
+    def _like(self, kind: Kind, sketch: Sketch | None) -> Solver:
+        return Solver(self.cluster, kind, self.root, self.effort, sketch, self.stop)
+
+    def _in_two_passes(
+        self, sketch: Sketch, size_bytes: int, fits: Fits, max_peers: int | None
+    ) -> list[Schedule]:
+        """An allreduce whose sums cannot return the way they came: a reduce-scatter, then an allgather."""
+        ranks = self.cluster.ranks
+        if not fits(ranks):
+            reason = f"one-way relays need a chunk for each rank, and the message has no {ranks} equal parts"
+            raise sketch.impossible("relays", reason, "Allow both directions, or change the size")
+        summed = self._like(Kind.REDUCESCATTER, sketch).schedules(size_bytes, fits, max_peers)[0].expanded
+        split = summed.collective.split
+        gathers = self._like(Kind.ALLGATHER, replace(sketch, chunks=split))
+        schedules = []
+        for gather in gathers.schedules(size_bytes, fits, max_peers)[: self.effort.schedules]:
+            copies = gather.expanded.moves
+            moves = Moves.join([summed.moves, replace(copies, step=copies.step + summed.moves.step[-1] + 1)])
+            name = f"{summed.algorithm}-then-{gather.algorithm}"
+            schedules.append(Schedule.whole(name, Collective(Kind.ALLREDUCE, ranks, ranks * split), moves))
+        return schedules
+
+    def _within_sketch(self, schedules: list[Schedule]) -> list[Schedule]:
+        """Routing keeps to a sketch's pairs, but may lose its symmetry when chunks are dealt out."""
+        if (sketch := self.sketch) is None:
+            return schedules
+        if kept := [each for each in schedules if not sketch.key_broken_by(self.cluster, each)]:
+            return kept
+        reason = "no chunk count that keeps it divides the message"
+        raise sketch.impossible(
+            "symmetry", reason, f"Remove it, or give a multiple of {self.cluster.ranks} elements"
+        )
 
     def _splits(self, size_bytes: int, fits: Fits) -> tuple[int, ...]:
         ranks, count = self.cluster.ranks, shares(self.kind, self.cluster.ranks)
-        if asked := self.sketch and self.sketch.split(self.kind, ranks):
-            if not fits(asked * (count if self.kind.shared_out else 1)):
-                raise InfeasibleError(
-                    f"The sketch's chunk count does not divide a message of {size_bytes} bytes into whole "
-                    "elements, so the runtime would not select the plan. Change `chunks` or the size."
-                )
-            return (asked // ranks if self.kind is Kind.ALLREDUCE else asked,)
+        if self.sketch and (chunks := self.sketch.chunks):
+            if not fits(chunks * count):
+                reason = f"{chunks * count} chunks do not divide the elements of {size_bytes} bytes"
+                raise self.sketch.impossible("chunks", reason, "Change it, or the size")
+            return (chunks,)
         finest = max(1, _SPLIT_HOPS // (ranks * (1 if self.kind.rooted else ranks)))
         splits = [split for split in _SPLITS[1:] if split <= finest and 16 * split * count <= size_bytes]
         if self.kind is Kind.ALLREDUCE and not fits(count):
@@ -103,17 +151,30 @@ class Solver:
         return (1, *(split for split in splits if fits(split * count)))
 
     @cached_property
-    def _routers(self) -> list[Router]:
-        """For the cluster as it is and then, if that differs, for the healthy one without the sketch."""
-        router = self._router(self.cluster, self.sketch)
-        if len(router.traffic.origins) * self.cluster.ranks > MAX_ROUTES:
+    def _router(self) -> Router:
+        router = self._router_for(self.cluster, self.sketch)
+        self._require_few_routes(router)
+        return router
+
+    @cached_property
+    def _relaxed(self) -> Router:
+        """For the healthy cluster without the sketch. It is `_router` itself if there is no difference."""
+        is_same = self.sketch is None and self.cluster.healthy() is self.cluster
+        return self._router if is_same else self._router_for(self.cluster.healthy(), None)
+
+    def _require_few_routes(self, router: Router) -> None:
+        ranks = self.cluster.ranks
+        routes = len(router.traffic.origins) * ranks
+        if routes > MAX_ROUTES:
             raise LimitError(
-                f"{self.cluster.ranks:,} GPUs with so little symmetry are past the limit of {MAX_ROUTES:,} "
-                "routes (2,048 GPUs without any). Drain the faulty nodes, or plan for a smaller group."
+                f"{ranks:,} GPUs with so little symmetry are past the limit of {MAX_ROUTES:,} routes "
+                "(2,048 GPUs without any). Drain any faulty nodes, or plan for a smaller group."
             )
-        if self.sketch is None and self.cluster.healthy() is self.cluster:
-            return [router]
-        return [router, self._router(self.cluster.healthy())]
+        chunks = (self.sketch and self.sketch.chunks) or 1
+        is_far = not router.traffic.multicast and router.hierarchy.domains == 1
+        if (hops := routes * chunks * (_farthest_hops(self.cluster) if is_far else 1)) > MAX_HOPS:
+            remedy = "Lower the sketch's `chunks`" if chunks > 1 else "Plan for a smaller group"
+            raise LimitError(f"The routes may take {hops:,} hops, past the limit of {MAX_HOPS:,}. {remedy}.")
 
     @property
     def _any_split(self) -> bool:
@@ -121,12 +182,13 @@ class Solver:
 
     @property
     def _solves_directly(self) -> bool:
-        router = self._routers[0]
-        small = len(router.traffic.origins) * self.cluster.ranks <= _DIRECT_ROUTES
-        flat = router.hierarchy.domains == 1
-        return len(self._routers) == 1 or (router.pricing_rounds > 0 and (small or flat))
+        """Whether to route the cluster as it is. If not, the relaxed routes are only repaired."""
+        router = self._router
+        is_small = len(router.traffic.origins) * self.cluster.ranks <= _DIRECT_ROUTES
+        is_flat = router.hierarchy.domains == 1
+        return self._relaxed is router or (router.pricing_rounds > 0 and (is_small or is_flat))
 
-    def _router(self, cluster: Cluster, sketch: Sketch | None = None) -> Router:
+    def _router_for(self, cluster: Cluster, sketch: Sketch | None) -> Router:
         symmetry = sketch.symmetry_for(cluster) if sketch else cluster.symmetry
         if self.kind.rooted:
             symmetry = Shifts.trivial(cluster.ranks)
@@ -146,16 +208,15 @@ class Solver:
         return sketch.allows(self.cluster, *((dst, src) if runs_backwards(self.kind) else (src, dst)))
 
     def _routed(self, request: Request) -> list[Offer]:
-        key = request.share_bytes, tuple(request.splits), request.max_peers
-        if key not in self._offers:
-            router, *relaxed = self._routers
-            offers = self._offers_of(router, request) if self._solves_directly else []
-            for healthy in relaxed:
+        if request not in self._offers:
+            offers = self._offers_of(self._router, request) if self._solves_directly else []
+            if self._relaxed is not self._router:
                 count = max(1, min(3, _OFFERED_HOPS // self.cluster.ranks**2))
-                for offer in _ranked(self._offers_of(healthy, request), request)[:count]:
-                    offers += [] if offers and self.stop.due() else derived.repaired(offer, router, request)
-            self._offers[key] = _ranked(offers, request)
-        return self._offers[key]
+                for offer in _ranked(self._offers_of(self._relaxed, request), request)[:count]:
+                    if not offers or not self.stop.due():
+                        offers += derived.repaired(offer, self._router, request)
+            self._offers[request] = _ranked(offers, request)
+        return self._offers[request]
 
     def _offers_of(self, router: Router, request: Request) -> list[Offer]:
         offers = router.offers(request)
@@ -165,21 +226,21 @@ class Solver:
 
     def _ordered(self, routing: Routing) -> Iterator[Schedule]:
         """Transfers over the network coalesced; for an allreduce, all of them too; and none."""
-        ways = [Coalesce.FAR, Coalesce.NONE] if self.cluster.ranks <= 1024 else [Coalesce.FAR]
+        ways = [Coalesce.FAR, Coalesce.NONE] if self.cluster.ranks <= _UNCOALESCED_RANKS else [Coalesce.FAR]
         if self.kind is Kind.ALLREDUCE:
             ways = [Coalesce.ALL, *ways[:-1]]
         elif not isinstance(routing.routes, Trees) and routing.name != "multipath":
             ways = ways[:1]
         seen: list[Ints] = []
         for way in ways:
-            step = routing.steps(self._routers[-1].network, way)
+            step = routing.steps(self._relaxed.network, way)
             if not any(np.array_equal(step, other) for other in seen):
                 seen.append(step)
                 yield routing.schedule(self.kind, step, self.root)
 
     def _others(self, request: Request, offers: list[Offer], fits: Fits) -> Iterator[Schedule]:
         """Schedules that are not routed: exchanges of partial sums, time slots, and the textbook's."""
-        hierarchy, free = self._routers[0].hierarchy, self._any_split
+        hierarchy, free = self._router.hierarchy, self._any_split
         if self.kind is Kind.ALLREDUCE and free and (grid := hierarchy.grid()) is not None:
             yield from exchange_schedules(grid)
         for split in sorted({request.splits[0], offers[0].split} & set(request.splits)):
@@ -191,12 +252,18 @@ class Solver:
 
     @cached_property
     def _slots(self) -> SlotOffers:
-        return SlotOffers(self._routers[0], self.kind, self.sketch)
+        return SlotOffers(self._router, self.kind, self.sketch)
 
-    def _is_allowed(self, schedule: Schedule) -> bool:
-        src, dst = schedule.moves.src, schedule.moves.dst
-        usable = self._routers[0].network.cluster.paths(src, dst).reachable
-        return bool(usable.all() and (not self.sketch or self.sketch.allows(self.cluster, src, dst).all()))
+    def _is_reachable(self, schedule: Schedule) -> bool:
+        return bool(self.cluster.paths(schedule.moves.src, schedule.moves.dst).reachable.all())
+
+
+def _farthest_hops(cluster: Cluster) -> int:
+    """The links between rank 0 and the rank that is farthest from it."""
+    links, gpus = cluster.links, cluster.machine.vertex_of_rank
+    graph = csr_array((np.ones(len(links.tail)), (links.tail, links.head)), (cluster.machine.vertices,) * 2)
+    hops = shortest_path(graph, unweighted=True, indices=gpus[0])[gpus]
+    return int(hops[np.isfinite(hops)].max())
 
 
 def _ranked(offers: list[Offer], request: Request) -> list[Offer]:
@@ -205,9 +272,7 @@ def _ranked(offers: list[Offer], request: Request) -> list[Offer]:
     for offer in offers:
         routing = offer.routing
         distinct.setdefault((routing.symmetry.order, np.sort(fingerprints(routing.routes)).tobytes()), offer)
-    ranked = sorted(
-        distinct.values(), key=lambda o: (o.estimate.peers > request.max_peers, o.estimate.time_us)
-    )
+    ranked = sorted(distinct.values(), key=request.badness)
     return [offer for place, offer in enumerate(ranked) if not any(map(offer.is_outdone_by, ranked[:place]))]
 
 

@@ -190,3 +190,26 @@ def test_meshes_and_tori_fill_every_time_slot(tmp_path, graph, slots):
     moves = read_schedule(tmp_path / "plan.json").expanded.moves
     assert len(moves.transfers()[0]) == len(moves)
     assert moves.step.max() + 1 == slots
+
+
+def test_a_tight_budget_of_blocks_gets_a_ring_or_is_named(tmp_path):
+    sketch, options = tmp_path / "sketch.toml", {"effort": "low", "sketch": tmp_path / "sketch.toml"}
+    sketch.write_text("max_blocks = 2")
+    assert synth.plan("dgx2", "allreduce", "1M", nodes=2, **options).thread_blocks <= 2
+    with pytest.raises(synth.LimitError, match="follows `max_blocks`"):
+        synth.plan("ndv4", "allgather", "1M", algorithm="allpairs", **options)
+
+
+@pytest.mark.parametrize("text", ["", "chunks = 4096"])
+def test_routes_with_too_many_hops_are_refused(tmp_path, text):
+    (tmp_path / "sketch.toml").write_text(f"format = 1\n{text}")
+    with pytest.raises(synth.LimitError, match="hops, past the limit"):
+        graph = "mesh:8x8" if text else "mesh:48x48"
+        synth.plan(graph, "alltoall", "1G", target="schedule", sketch=tmp_path / "sketch.toml")
+
+
+def test_stages_are_listed_in_the_order_in_which_they_end():
+    stages = synth.plan("ndv4", "alltoall", "1M", nodes=4, fabric="rail-only", target="schedule").stages
+    spans = [(stage.first_step, stage.last_step) for stage in stages]
+    assert len(spans) > 1
+    assert spans == sorted(spans)

@@ -136,3 +136,39 @@ def test_damaged_sketches_end_in_a_result_or_an_error(tmp_path, seed):
         except SynthError:
             outcomes.add("refused")
     assert outcomes == {"read", "refused"}
+
+
+def planned(tmp_path, text, cluster, kind, size, **options):
+    (tmp_path / "sketch").write_text(text)
+    return synth.plan(
+        cluster, kind, size, sketch=tmp_path / "sketch", target="schedule", effort="low", **options
+    )
+
+
+def test_an_allreduce_follows_relays_that_lead_one_way(tmp_path):
+    plan = planned(tmp_path, "relays = { 0 = [1] }", synth.cluster("ndv2", nodes=2), "allreduce", "16M")
+    moves = plan._realization.schedule.expanded.moves
+    far = moves[moves.src // 8 != moves.dst // 8]
+    assert set(zip(far.src.tolist(), far.dst.tolist(), strict=True)) == {(0, 9), (8, 1)}
+    assert plan.busiest_link_us == pytest.approx(plan.bound_us)
+
+
+@pytest.mark.parametrize("size", [2, 14, "16K"])
+def test_a_small_allreduce_keeps_the_symmetry_that_was_asked_for(tmp_path, size):
+    plan = planned(tmp_path, "symmetry = [{ offset = 8 }]", synth.cluster("ndv4", nodes=3), "allreduce", size)
+    moves = plan._realization.schedule.expanded.moves
+    pairs = set(zip(moves.src.tolist(), moves.dst.tolist(), strict=True))
+    assert pairs == {((src + 8) % 24, (dst + 8) % 24) for src, dst in pairs}
+
+
+@pytest.mark.parametrize(
+    ("text", "key"),
+    [
+        ("symmetry = [{ offset = 1 }]", "symmetry"),
+        ("chunks = 3", "chunks"),
+        ("forbidden = [[0, 4]]", "forbidden"),
+    ],
+)
+def test_an_algorithm_is_told_which_key_it_breaks(tmp_path, text, key):
+    with pytest.raises(InfeasibleError, match=f"does not follow `{key}`"):
+        planned(tmp_path, text, "ndv4", "allreduce", "3M", algorithm="tree")

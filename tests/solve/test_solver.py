@@ -125,3 +125,8 @@ def test_baselines_have_their_textbook_depth():
     cluster = synth.cluster("ndv4", nodes=32)
     depths = {name: make(cluster, Kind.ALLREDUCE).hops for name, make in BASELINES.items()}
     assert depths == {"ring": 510, "tree": 16, "doubling": 8, "allpairs": 2}
+
+
+def test_a_gpu_with_slow_links_is_reached_through_the_network(tmp_path):
+    cluster = with_faults(tmp_path, 10, "rail-optimized", {"node1/gpu2": 0.02})
+    assert best_gbs(cluster, Kind.ALLGATHER) >= 0.95e-3 / bound(cluster, Kind.ALLGATHER)
