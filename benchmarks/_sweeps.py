@@ -4,59 +4,59 @@ from __future__ import annotations
 
 import csv
 import re
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from _constants import at_start
+from _constants import FITTED, at_start
 from msgspec.structs import replace
 
 from synth.arrays import Floats
 from synth.costmodel.fitting import Sweep
+from synth.costmodel.forwarding import with_forwarding
 from synth.costmodel.layout import lay_out
 from synth.costmodel.msccl import price
 from synth.costmodel.stock import parse_algorithm, stock
+from synth.errors import InputError, SynthError
+from synth.files import read_text
 from synth.kinds import Kind
 from synth.targets.call import Protocol
 from synth.targets.msccl.reader import read_program
 from synth.topology import catalogue, loading
 from synth.topology.model import Cluster
 from synth.topology.schema import Description, Link, Node
+from synth.units import format_size
 
 
-def _mesh(gpu: str, gpus: int, rate: str, kind: str, network: str, nics: int, nic_rate: str) -> Node:
+def _mesh(gpu: str, gpus: int, rate: str, kind: str) -> Node:
     ends = [(f"gpu{a}", f"gpu{b}") for a in range(gpus) for b in range(a)]
     links = tuple(Link(between=pair, bandwidth=rate, kind=kind) for pair in ends)  # type: ignore[arg-type]
-    return Node(gpu=gpu, gpus=gpus, network=network, nics=nics, nic_bandwidth=nic_rate, links=links)
+    return Node(gpu=gpu, gpus=gpus, links=links)
 
 
-def _with_host(name: str) -> Node:
-    """The catalogue leaves PCIe out of this node, but a published plan sends across it."""
-    node = catalogue.node(name)
-    host = Link(between=(f"gpu[0-{node.gpus - 1}]", "cpu"), bandwidth="16 GB/s", kind="pcie")
-    return replace(node, switches=(*node.switches, "cpu"), links=(*node.links, host))
-
-
-# The first pattern that is found in a sweep's GPU, SKU and library gives its node.
+# The first pattern that is found in a sweep's GPU and SKU gives its node.
 _NODES: dict[str, str | Node] = {
-    "Polaris": _mesh("a100", 4, "100 GB/s", "nvlink", "slingshot", 2, "200 Gb/s"),
-    "GH200": _mesh("h200", 4, "150 GB/s", "nvlink", "slingshot", 4, "200 Gb/s"),
-    "MI355X": _mesh("mi355x", 8, "76.8 GB/s", "xgmi", "roce", 8, "400 Gb/s"),
-    "MI250.*MSCCL": _with_host("mi250"),
-    "MI250": "mi250",
+    "A100-SXM.*direct NVLink": _mesh("a100", 4, "100 GB/s", "nvlink"),
+    "GH200": _mesh("h200", 4, "150 GB/s", "nvlink"),
+    "MI355X": _mesh("mi355x", 8, "76.8 GB/s", "xgmi"),
+    r"MI250\b": "mi250",
     "MI300X": "mi300x",
-    "p4d": "p4d",
-    "p5": "p5",
+    r"\bp4de?\b": "p4d",
+    r"\bp5\b": "p5",
     "a3-ultra": "a3-ultra",
-    "ND A100": "ndv4",
-    "ND H100": "ndv5",
+    "ND A100|NDv4": "ndv4",
+    "ND H100|NDv5": "ndv5",
+    "NC A100|NCv4": "ncv4",
+    "ND40|NDv2": "ndv2",
+    "DGX-2": "dgx2",
     "GB200": "gb200",
     "B200": "dgx-b200",
-    "H200": "ndv5-h200",
-    "H100": "dgx-h100",
-    "A100": "dgx-a100",
-    "V100": "dgx1",
+    "H200(?!.NVL)": "ndv5-h200",
+    "H100(?!.*PCIe|.NVL\\b)": "dgx-h100",
+    "A100(?!.*PCIe)": "dgx-a100",
+    "V100(?!.*PCIe)": "dgx1",
 }
 
 # Scored like the others, but no evidence about the constants. docs/cost-model.md gives the reasons.
@@ -66,46 +66,59 @@ _NOT_FITTED = ("h100_ndv5-msccl_1x8_allreduce.csv", "h100_dgx_2x8_allreduce.csv"
 @dataclass(frozen=True, eq=False)
 class Published:
     name: str
+    site: str  # the repository that published it
     kind: Kind
     has_plan: bool
     in_catalogue: bool
     sizes: Floats
     sweep: Sweep
+    shipped: dict[str, float]  # the product's values of the fitted constants
 
-    def errors(self, constants: dict[str, float]) -> Floats:
-        """At each size: predicted over measured, less 1."""
-        return np.expm1(self.sweep.errors(constants))[: len(self.sizes)]
+    def ratios(self, constants: dict[str, float]) -> Floats:
+        """At each size: predicted over measured."""
+        return np.exp(self.sweep.errors(constants))[: len(self.sizes)]
 
 
-def read_published(folder: Path) -> list[Published]:
-    """The sweeps that `index.csv` lists."""
-    with (folder / "index.csv").open(newline="", encoding="utf-8-sig") as index:
-        return [_published(folder, entry) for entry in csv.DictReader(index)]
+def read_published(folder: Path) -> tuple[list[Published], list[tuple[str, str]]]:
+    """The sweeps that `index.csv` lists, and the files that cannot be predicted, each with the reason."""
+    published, skipped = [], []
+    for entry in _rows(folder / "index.csv"):
+        try:
+            published.append(_published(folder, entry))
+        except (SynthError, ValueError) as error:
+            skipped.append((entry["file"], str(error)))
+    return published, skipped
+
+
+def _rows(path: Path) -> list[dict[str, str]]:
+    """A missing cell or column reads as empty."""
+    rows = csv.DictReader(read_text(path).splitlines(), restval="")
+    return [defaultdict(str, {name: cell.strip() for name, cell in row.items() if name}) for row in rows]
 
 
 def _published(folder: Path, entry: dict[str, str]) -> Published:
-    with (folder / entry["file"]).open(newline="", encoding="utf-8-sig") as file:
-        sizes, times_us = np.array(
-            [(row["size_bytes"], row["time_us"]) for row in csv.DictReader(file)], float
-        ).T
-    cluster = at_start(_cluster(entry))
-    kind, launch = (
-        Kind.parse(entry["collective"]),
-        "graph" if "graph launch (" in entry["notes"] else "stream",
-    )
+    points = np.array([(row["size_bytes"], row["time_us"]) for row in _rows(folder / entry["file"])], float)
+    if not len(points) or not np.all(np.isfinite(points) & (points > 0)):
+        raise InputError("It has no rows, or a size or a time that is not positive.")
+    sizes, times_us = points.T
+    cluster, kind = _cluster(entry), Kind.parse(entry["collective"])
+    launch = "graph" if re.search(r"(?<![Nn]o )(CUDA|HIP) graph|-G [1-9]", entry["notes"]) else "stream"
     if entry["plan"]:
-        predict_us = _by_plans(
-            cluster, [folder / "plans" / name for name in entry["plan"].split(";")], sizes, launch
-        )
+        paths = [folder / "plans" / name for name in entry["plan"].split(";")]
+        predict_us = _by_plans(at_start(cluster), paths, sizes, launch)
     else:
-        algorithm = parse_algorithm(entry["algo"]) if entry["algo"] else None
-        options = stock(cluster, kind, algorithm, Protocol.parse(entry["proto"]) if entry["proto"] else None)
-        assert options is not None
-        predict_us = lambda priced: options.curve(priced, launch).time_us(sizes)  # noqa: E731
+        predict_us = _by_stock(at_start(cluster), kind, entry, sizes, launch)
     trust = 0 if entry["file"] in _NOT_FITTED else 2 if entry["plan"] else 1
-    sweep = _weighted(cluster, predict_us, sizes, times_us, trust)
-    in_catalogue = isinstance(cluster.description.node, str)
-    return Published(Path(entry["file"]).stem, kind, bool(entry["plan"]), in_catalogue, sizes, sweep)
+    return Published(
+        Path(entry["file"]).stem,
+        entry["source"].partition(" ")[0],
+        kind,
+        has_plan=bool(entry["plan"]),
+        in_catalogue=isinstance(cluster.description.node, str),
+        sizes=sizes,
+        sweep=_weighted(at_start(cluster), predict_us, sizes, times_us, trust),
+        shipped={name: cluster.constant(name) for name in FITTED},
+    )
 
 
 def _weighted(
@@ -118,10 +131,13 @@ def _weighted(
     largest size could not have run as fast as it did.
     """
     weights = np.full(len(sizes), np.sqrt(trust * 8 / max(len(sizes), 8)))
-    if sizes.max() < 256 << 20 or len(sizes) < 3:
+    if sizes.max() < 256 << 20 or len(np.unique(sizes)) < 2 or len(sizes) < 3:
         return Sweep(cluster, predict_us, times_us, weights)
     last, before = (sizes == size for size in np.unique(sizes)[[-1, -2]])
     added, least_us = last / last.sum() - before / before.sum(), times_us[last].min()
+
+    if added @ times_us <= 0:
+        return Sweep(cluster, predict_us, times_us, weights)
 
     def with_rate(priced: Cluster) -> Floats:
         predicted_us = predict_us(priced)
@@ -138,20 +154,50 @@ def _weighted(
 
 
 def _cluster(entry: dict[str, str]) -> Cluster:
-    facts = " ".join(entry[column] for column in ("gpu", "sku", "library"))
-    node = next((node for pattern, node in _NODES.items() if re.search(pattern, facts)), None)
+    facts = f"{entry['gpu']} {entry['sku']}"
+    node = next((node for pattern, node in _NODES.items() if re.search(pattern, facts, re.IGNORECASE)), None)
     if node is None:
-        raise SystemExit(f"{entry['file']} ran on an unknown machine. Add it to {Path(__file__).name}.")
-    channels = re.search(r"(?:NCHANNELS=|at most )(\d+)", entry["notes"])
+        raise InputError(f"The machine is unknown: {facts}. Add it to {Path(__file__).name}.")
+    known = catalogue.node(node) if isinstance(node, str) else node
+    nodes, used, gpus = int(entry["nodes"]), int(entry["gpus_per_node"]), known.gpus
+    if used > gpus:
+        raise InputError(f"It uses {used} GPUs in each node, but the nearest known machine has {gpus}.")
+    node = _with_other_nics(known, entry) or node
+    channels = re.search(r"(?:NCHANNELS=|at most (?=\d+ channels))(\d+)", entry["notes"])
     constants = {"nccl.channels": float(channels[1])} if channels else {}
-    nodes, used = int(entry["nodes"]), int(entry["gpus_per_node"])
-    gpus = (catalogue.node(node) if isinstance(node, str) else node).gpus
     ranks = [index * gpus + gpu for index in range(nodes) for gpu in range(used)] if used < gpus else None
     return loading.cluster(Description(node=node, nodes=nodes, constants=constants), ranks=ranks)
+
+
+def _with_other_nics(node: Node, entry: dict[str, str]) -> Node | None:
+    """The node with the sweep's NICs, unless its own match what the index says of them."""
+    network = next((name for name in catalogue.networks() if name in entry["nic"].lower()), None)
+    speed = re.search(r"(\d+) ?G", entry["nic"])
+    if int(entry["nodes"]) == 1 or not network or not speed:
+        return None
+    nics, rate = int(entry["nics_per_node"]), f"{speed[1]} Gb/s"
+    as_many = nics == node.nics or nics * node.gpus == node.nics * int(entry["gpus_per_node"])
+    if as_many and (node.network, node.nic_bandwidth) == (network, rate):
+        return None
+    return replace(node, network=network, nics=nics, nic_bandwidth=rate)
+
+
+def _by_stock(
+    cluster: Cluster, kind: Kind, entry: dict[str, str], sizes: Floats, launch: str
+) -> Callable[[Cluster], Floats]:
+    if entry["library"].upper() not in ("NCCL", "RCCL"):
+        raise InputError(f"It ran on {entry['library']!r}, which is not the stock library, and has no plan.")
+    algorithm = parse_algorithm(entry["algo"]) if entry["algo"] else None
+    options = stock(cluster, kind, algorithm, Protocol.parse(entry["proto"]) if entry["proto"] else None)
+    if options is None:
+        raise InputError("The model of the stock library has no such algorithm on this machine.")
+    return lambda priced: options.curve(priced, launch).time_us(sizes)
 
 
 def _by_plans(cluster: Cluster, paths: list[Path], sizes: Floats, launch: str) -> Callable[[Cluster], Floats]:
     programs = [read_program(path, "rccl" if cluster.gpu.vendor == "amd" else "msccl") for path in paths]
     covered = [(each.min_bytes <= sizes) & (sizes <= (each.max_bytes or np.inf)) for each in programs]
-    layouts = [lay_out(cluster, program) for program in programs]
+    if len(uncovered := sizes[~np.any(covered, axis=0)]):
+        raise InputError(f"None of its plans serves {format_size(int(uncovered[0]))}.")
+    layouts = [lay_out(with_forwarding(cluster), program) for program in programs]
     return lambda priced: np.select(covered, [price(priced, each, launch).time_us(sizes) for each in layouts])

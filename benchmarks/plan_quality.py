@@ -6,15 +6,12 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-from _sweeps import _with_host
 from measure import print_table
 
 import synth
-from synth.costmodel.msccl import analyse
 from synth.kinds import TUNED_KINDS
 from synth.targets.msccl.program import RECEIVES, SENDS
 from synth.targets.msccl.reader import read_program
-from synth.topology.schema import Description
 from synth.units import format_size
 
 GIB = 1 << 30
@@ -57,11 +54,10 @@ def against_hand_tuned(data):
         for path in sorted(data.glob(pattern)):
             theirs = read_program(path, target)
             nodes = theirs.ranks // synth.cluster(sku).ranks
-            curve = analyse(machine(sku, nodes), theirs)
             sizes = sizes_of(theirs)
-            ratios = [
-                ours_us(sku, nodes, target, theirs.kind, theirs.in_place, s) / curve.time_us(s) for s in sizes
-            ]
+            predictions = synth.cost(synth.cluster(sku, nodes=nodes), path, sizes, target=target)
+            ours = [ours_us(sku, nodes, target, theirs.kind, theirs.in_place, size) for size in sizes]
+            ratios = np.divide(ours, [prediction.time_us for prediction in predictions])
             span = f"{format_size(sizes[0])} to {format_size(sizes[-1])}"
             worst = f"{max(ratios):.3f} at {format_size(sizes[int(np.argmax(ratios))])}"
             yield path.name.removesuffix(".xml.gz"), span, worst, f"{min(ratios):.3f}"
@@ -75,14 +71,10 @@ def sizes_of(program):
     return sorted({low, high, *(4**power for power in range(16) if low < 4**power < high)})
 
 
-def machine(sku, nodes):
-    """The plan for MI250 sends across PCIe, which the catalogue leaves out."""
-    return synth.cluster(Description(node=_with_host(sku) if sku == "mi250" else sku, nodes=nodes))
-
-
 @cache
 def ours_us(sku, nodes, target, kind, in_place, size_bytes):
-    return synth.plan(machine(sku, nodes), kind, size_bytes, target=target, in_place=in_place).time_us
+    cluster = synth.cluster(sku, nodes=nodes)
+    return synth.plan(cluster, kind, size_bytes, target=target, in_place=in_place).time_us
 
 
 def main():
