@@ -127,7 +127,8 @@ def _searched(search: Search, call: Call, algorithm: Source | None) -> Plan:
         )
     except LimitError as error:
         raise _blamed_on(solver.sketch, error) from None
-    warnings = [*(solver.sketch.warnings if solver.sketch else ()), *outcome.warnings]
+    warnings = [f"Assumed: {note}" for note in cluster.assumptions]
+    warnings += [*(solver.sketch.warnings if solver.sketch else ()), *outcome.warnings]
     winner = outcome.winner
     if cluster.routing == "pinned":
         try:

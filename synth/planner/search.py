@@ -1,4 +1,4 @@
-"""The search: the solver's schedules, lowered in the order of their price on links, judged by the cost model."""
+"""The solver's schedules, lowered in the order of their price on links, and judged by the cost model."""
 
 from __future__ import annotations
 
@@ -91,7 +91,7 @@ class Search:
         return self.solver.schedules(call.size_bytes, partial(backend.fits, call=call), max_peers)
 
     def realizations(self, call: Call, under_us: float = math.inf) -> list[Realization]:
-        """All that `best` would compare, unverified, but for schedules that links alone put over `under_us`."""
+        """All that `best` would compare, unverified, except those that links alone put over `under_us`."""
         trials = self._trials(self.schedules(call), call, under_us)
         return [trial.realization for trial in trials if trial.realization]
 
@@ -181,7 +181,8 @@ def _candidate(trial: _Trial, winner: _Trial, standing: list[_Trial], call: Call
     elif trial not in standing:
         outcome = "faulty"
     elif trial.time_us < winner.time_us:
-        outcome = f"{1 - trial.time_us / winner.time_us:.1%} quicker, but --ideal asks for the lightest busiest link"
+        quicker = 1 - trial.time_us / winner.time_us
+        outcome = f"{quicker:.1%} quicker, but --ideal asks for the lightest busiest link"
     else:
         slower = trial.time_us / winner.time_us - 1
         outcome = f"{slower:.1%} slower; held back by {realization.curve.bottleneck(call.size_bytes)}"

@@ -13,7 +13,7 @@ _FLOW_UNITS = 1 << 40
 
 
 def cut_bound_us(cluster: Cluster, traffic: Traffic, root: int | None) -> float:
-    """For each byte of a share, from the groups of the cluster's levels. `root` is None if all are origins."""
+    """For each byte of a share, from the groups of each level. `root` is None if all are origins."""
     if traffic.multicast and root is not None:
         return _narrowest_cut_us(cluster)
     bound_us = 0.0

@@ -32,6 +32,29 @@ def exchange_schedules(grid: Ints) -> Iterator[Schedule]:
             yield _scattered(f"scatter-exchange-{stages}", grid, factors)
 
 
+def outer_exchanges(grid: Ints, chunks: int) -> Iterator[Schedule]:
+    """For `grid[group, domain, rail]`: each group sums by itself, so only the totals leave it, in one hop."""
+    groups, domains, rails = grid.shape
+    chunk = np.arange(chunks)
+    rail = chunk * rails // chunks  # the chunks of one rail are neighbours, and domains own them in turn
+    domain = (chunk - np.searchsorted(rail, rail)) * domains // np.bincount(rail)[rail]
+    domain = (domain + rail) % domains
+    other, of_rail = np.nonzero(np.arange(rails)[:, None] != rail)
+    in_domain = grid[:, :, other], grid[:, :, rail[of_rail]]
+    other, of_domain = np.nonzero(np.arange(domains)[:, None] != domain)
+    on_rail = grid[:, other, rail[of_domain]], grid[:, domain[of_domain], rail[of_domain]]
+    for factors in _factorings(groups):
+        moves = [
+            Moves.of(0, *in_domain, of_rail, True),
+            Moves.of(1, *on_rail, of_domain, True),
+            *_exchanges(grid[:, domain, rail], factors, first_step=2),
+            Moves.of(len(factors) + 2, *on_rail[::-1], of_domain),
+            Moves.of(len(factors) + 3, *in_domain[::-1], of_rail),
+        ]
+        name = f"sum-then-exchange-{'x'.join(map(str, factors))}"
+        yield Schedule.whole(name, Collective(Kind.ALLREDUCE, grid.size, chunks), Moves.join(moves))
+
+
 def butterfly(name: str, ranks: Ints, factors: Sequence[int]) -> Schedule:
     """Groups of each factor exchange in turn. Ranks beyond the factors' product join through a partner."""
     core, extra = np.split(ranks, [int(np.prod(factors))])

@@ -56,6 +56,14 @@ class Hierarchy:
         even = self.domain_size.min() == self.domain_size.max()
         return self.tiers[0].members.reshape(self.domains, -1) if even else None
 
+    def outer_grid(self) -> Ints | None:
+        """Ranks as [outermost group, domain, rail], if all groups hold equally many domains of one size."""
+        if (grid := self.grid()) is None:
+            return None
+        group = self.tiers[-1].place[grid[:, 0]]
+        counts = np.bincount(group)
+        return grid[sort_order(group)].reshape(len(counts), counts[0], -1) if np.ptp(counts) == 0 else None
+
     def patterns(self) -> Iterator[tuple[str, Pattern]]:
         """From the fewest hops to the fewest peers."""
         widest = max(int(tier.count.max()) for tier in self.tiers[1:] or self.tiers)

@@ -22,14 +22,14 @@ from synth.solve import offers as derived
 from synth.solve.baselines import BASELINES
 from synth.solve.budget import EFFORTS, Effort, Stop
 from synth.solve.cuts import allreduce_bound_us, cut_bound_us
-from synth.solve.exchanges import exchange_schedules
+from synth.solve.exchanges import exchange_schedules, outer_exchanges
 from synth.solve.network import Network
 from synth.solve.order import Coalesce, Routing, fingerprints, runs_backwards
 from synth.solve.router import Offer, Request, Router
 from synth.solve.routes import Trees
 from synth.solve.sketch import Sketch
 from synth.solve.slot_offers import SlotOffers
-from synth.solve.traffic import Fits, Traffic, shares
+from synth.solve.traffic import Fits, Traffic, allreduce_splits, shares
 from synth.topology.model import Cluster
 
 MAX_ROUTES = 1 << 22
@@ -44,6 +44,7 @@ _OFFERED_HOPS = 1 << 20  # in all the routings that become schedules for one cal
 _DIRECT_ROUTES = 512  # up to here, faults and sketches are solved for directly, and not only repaired
 _BASELINE_RANKS = 32
 _FRUGAL_RANKS = 128
+_FAR_LEVELS = ("pod", "region")
 _UNCOALESCED_RANKS = 1024
 
 
@@ -240,15 +241,24 @@ class Solver:
 
     def _others(self, request: Request, offers: list[Offer], fits: Fits) -> Iterator[Schedule]:
         """Schedules that are not routed: exchanges of partial sums, time slots, and the textbook's."""
-        hierarchy, free = self._router.hierarchy, self._any_split
-        if self.kind is Kind.ALLREDUCE and free and (grid := hierarchy.grid()) is not None:
-            yield from exchange_schedules(grid)
+        free = self._any_split
+        if self.kind is Kind.ALLREDUCE and free:
+            yield from self._exchanges(fits)
         for split in sorted({request.splits[0], offers[0].split} & set(request.splits)):
             yield from self._slots.schedules(split)
         if free and self.cluster.ranks <= _BASELINE_RANKS and not self.stop.due():
             yield from (
                 BASELINES[name](self.cluster, self.kind, self.root, fits) for name in ("doubling", "tree")
             )
+
+    def _exchanges(self, fits: Fits) -> Iterator[Schedule]:
+        hierarchy = self._router.hierarchy
+        if (grid := hierarchy.grid()) is not None:
+            yield from exchange_schedules(grid)
+        if self.cluster.levels[-1].name in _FAR_LEVELS and (grid := hierarchy.outer_grid()) is not None:
+            for chunks in sorted({grid.shape[2], *allreduce_splits(grid[0].size, fits)[:2]}):
+                if fits(chunks) and chunks * grid.size <= _SPLIT_HOPS:
+                    yield from outer_exchanges(grid, chunks)
 
     @cached_property
     def _slots(self) -> SlotOffers:

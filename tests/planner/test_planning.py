@@ -213,3 +213,18 @@ def test_stages_are_listed_in_the_order_in_which_they_end():
     spans = [(stage.first_step, stage.last_step) for stage in stages]
     assert len(spans) > 1
     assert spans == sorted(spans)
+
+
+def test_an_allreduce_crosses_a_long_link_once_each_way(tmp_path):
+    long_link = '[fabric.long_link]\nbandwidth = "800 Gb/s"\nlatency = "10 ms"\ntransport = "one-way"'
+    cluster = from_text(tmp_path, f'node = "ndv4"\nnodes = 6\n[fabric]\nnodes_per_region = 3\n{long_link}')
+    plan = synth.plan(cluster, "allreduce", "256M", target="schedule", effort="low")
+    schedule = plan._realization.schedule.expanded
+    assert (schedule.moves.src // 24 != schedule.moves.dst // 24).sum() == 2 * schedule.collective.split
+    assert plan.time_us < 20_000
+
+
+def test_a_plan_repeats_what_its_cluster_assumes(tmp_path):
+    cluster = from_text(tmp_path, 'node = "ndv4"\nassumptions = ["The NICs run at 200 Gb/s."]')
+    plan = synth.plan(cluster, "allgather", "1M", target="schedule")
+    assert plan.warnings == ("Assumed: The NICs run at 200 Gb/s.",)
