@@ -149,7 +149,7 @@ def _draw(panel: SubFigure, chart: Chart, title: str, octaves_apart: int) -> Non
     if chart.stock:
         ratio.set(ylabel=f"Speed-up\nover {chart.library}", ylim=(0, 1.15 * ratio.get_ylim()[1]))
         ratio.yaxis.set_major_formatter("{x:g}\u00d7")
-        _mark_crossovers(top, ratio, chart)
+    _mark_crossovers(top, ratio, chart)
 
 
 def _draw_predictions(top: Axes, ratio: Axes, chart: Chart) -> None:
@@ -189,7 +189,7 @@ def _mark_crossovers(top: Axes, ratio: Axes, chart: Chart) -> None:
     for before, after in pairwise(stretches):
         for axes in (top, ratio):
             axes.axvline(after.min_bytes, color=GREY, linestyle=":", linewidth=0.8, zorder=1)
-        if not (before.speedup and after.speedup) and after.min_bytes >= 6 * named_bytes:
+        if bool(before.speedup) != bool(after.speedup) and after.min_bytes >= 6 * named_bytes:
             named_bytes = after.min_bytes
             place = ratio.get_xaxis_transform()
             ratio.text(named_bytes, 1.02, format_size(named_bytes), transform=place, ha="center", size=8)

@@ -20,7 +20,7 @@ from synth.report.drawing import BLUE, GREEN, GREY, ORANGE, PALE, PURPLE, SKY, W
 from synth.targets.msccl.program import NONE, SENDS, Op, Program
 from synth.topology.model import Cluster
 
-MAX_SIMULATED_TRANSFERS = 60_000  # a few seconds
+MAX_SIMULATED_TRANSFERS = 150_000  # about ten seconds
 
 _ACTIVITIES = {
     "send": (BLUE, (Op.S,)),
