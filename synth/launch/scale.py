@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
 import msgspec
 
 from synth.errors import InputError
 from synth.files import StrPath
 from synth.topology import loading
-from synth.topology.launchers import Job
+from synth.topology.launchers import Job, job_from_environment
 from synth.topology.model import Cluster
 from synth.topology.schema import Description
 
@@ -45,6 +46,19 @@ def _scaled(spec: Description | StrPath, nodes: int | None, fabric: str | None, 
     local = range(min(job.ranks_per_node, per_node))  # local rank i is taken to run on GPU i
     used = [node * per_node + gpu for node in range(job.nodes) for gpu in local]
     return loading.cluster(cluster, ranks=used) if len(used) < cluster.ranks else cluster
+
+
+def require_counted_nodes(cluster: Cluster, environ: Mapping[str, str]) -> None:
+    """Refuse to count nodes from a partly used one: 4 ranks of 12 may be one of three nodes, or of two."""
+    job = job_from_environment(environ)
+    shared = job_from_environment({name: value for name, value in environ.items() if "LOCAL" not in name})
+    if not (job and shared and shared.nodes is None and job.nodes != 1 and cluster.node.nics):
+        return
+    if job.ranks_per_node and job.ranks_per_node < cluster.node.gpus:
+        raise InputError(
+            f"This node runs {job.ranks_per_node} of {job.world_size} ranks, and the launcher does not count "
+            "the nodes. Fuller ones would choose other plans and hang. Give the number of nodes."
+        )
 
 
 def scale_warnings(cluster: Cluster, job: Job | None) -> list[str]:

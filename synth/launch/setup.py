@@ -74,7 +74,7 @@ def init(
 
 
 def set_up(
-    job: Job | None,
+    coming: Job | None,
     cluster: Cluster | StrPath,
     nodes: int | None,
     fabric: str | None,
@@ -87,16 +87,18 @@ def set_up(
     """`init` for a job that has yet to start; without one, for the job that this process belongs to."""
     if _is_disabled():
         return _announced(Setup("synth: SYNTH_DISABLE is set, so nothing is changed."))
-    job = job or job_from_environment(os.environ)
+    job = coming or job_from_environment(os.environ)
     if job and job.launcher == "torchrun" and job.world_size == 1 and nodes is None:
         return _announced(Setup("synth: the job has one rank, so nothing is changed."))
 
     from synth.launch.provision import provide
-    from synth.launch.scale import job_cluster, scale_warnings
+    from synth.launch.scale import job_cluster, require_counted_nodes, scale_warnings
     from synth.tuning.tables import Supply
     from synth.tuning.workers import Workers
 
     model = job_cluster(cluster, nodes, fabric, job)
+    if nodes is None and coming is None and model is not cluster:
+        require_counted_nodes(model, os.environ)
     target = parse_target(target, model.gpu.vendor)
     if target == "schedule":
         raise InputError('No runtime runs the target "schedule". Choose "torch", which has the same format.')

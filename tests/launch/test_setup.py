@@ -71,6 +71,17 @@ def test_what_the_user_states_outranks_the_launcher(tmp_path):
     assert job_cluster("ring:6", None, None, job).ranks == 6
 
 
+def test_a_partly_used_node_does_not_guess_how_many_there_are():
+    """Beside a node with 8 of the 12 ranks, which finds no plans for 12, it would hang the job."""
+    os.environ.update(torchrun(3, 4))
+    with pytest.raises(synth.InputError, match="number of nodes"):
+        init(target="nccl")
+    assert init(target="nccl", nodes=3).ranks == 12
+    assert synth.init(synth.cluster("ndv4"), target="nccl").ranks == 8
+    os.environ["GROUP_WORLD_SIZE"] = "2"
+    assert init(target="nccl").nodes == 2
+
+
 def test_init_sets_the_variables_and_says_so_once(capsys):
     setup = init()
     assert os.environ["MSCCL_ALGO_DIR"] == str(setup.path / "plans") == setup.env["MSCCL_ALGO_DIR"]
