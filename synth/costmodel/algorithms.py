@@ -34,7 +34,7 @@ class Run:
     """One protocol on one cluster."""
 
     cluster: Cluster
-    shape: Outline
+    outline: Outline
     rates: Rates
     queue_pairs: int
 
@@ -45,7 +45,7 @@ class Run:
 
     @property
     def rail_us_per_byte(self) -> float:
-        return self.us_per_byte(LinkKind.NETWORK) * self.shape.rails / self.shape.far_gbs
+        return self.us_per_byte(LinkKind.NETWORK) * self.outline.rails / self.outline.far_gbs
 
     def us_per_byte(self, kind: int) -> float:
         """On a link of this kind whose data sheet says 1 GB/s."""
@@ -54,35 +54,35 @@ class Run:
 
     def latency_us(self, near_hops: int, far_hops: int, longest_hops: int = 0) -> float:
         """`longest_hops` of the far ones take the longest way between two domains, the rest the mean."""
-        shape, rates = self.shape, self.rates
-        mean_us, longest_us = shape.far_latencies_us
-        near_us = near_hops * (rates.hop_us[shape.near_kind] + shape.near_latency_us + rates.transfer_us)
+        outline, rates = self.outline, self.rates
+        mean_us, longest_us = outline.far_latencies_us
+        near_us = near_hops * (rates.hop_us[outline.near_kind] + outline.near_latency_us + rates.transfer_us)
         far_us = far_hops * (rates.hop_us[LinkKind.NETWORK] + mean_us + rates.transfer_us)
         return float(near_us + far_us + longest_hops * (longest_us - mean_us))
 
     def channels(self, shares: int = 1) -> Floats:
         wanted = KNOT_BYTES / (_CHANNEL_BYTES[self.rates.protocol] * shares)
-        channels: Floats = np.clip(wanted, 1, self.shape.channels)
+        channels: Floats = np.clip(wanted, 1, self.outline.channels)
         return channels
 
     def near_us(self, volume: float) -> Floats:
         """When every GPU sends `volume` times the message to its neighbours in the domain."""
-        return volume * KNOT_BYTES * self.us_per_byte(self.shape.near_kind) / self.shape.near_gbs
+        return volume * KNOT_BYTES * self.us_per_byte(self.outline.near_kind) / self.outline.near_gbs
 
     def far_us(self, volume: float, channels: Floats, transfers: float) -> Floats:
         """When every domain sends `volume` times the message, in at least so many transfers on each channel.
 
         The rails carry bytes and messages, and each channel has only so much in flight over its round trip.
         """
-        shape, rates = self.shape, self.rates
-        if shape.domains == 1:
+        outline, rates = self.outline, self.rates
+        if outline.domains == 1:
             return np.zeros_like(KNOT_BYTES)
         channel_bytes = volume * KNOT_BYTES / channels
         count = np.maximum(channel_bytes / rates.payload_bytes, transfers)
         channel_us = channel_bytes * self.rail_us_per_byte + count * self.message_us
-        windows = np.maximum(count / FIFO_DEPTH[rates.protocol], channel_bytes / shape.window_bytes)
-        round_trip_us = shape.round_trip_us + 2 * rates.hop_us[LinkKind.NETWORK]
-        rail_us = channel_us * np.maximum(channels / shape.rails, 1)
+        windows = np.maximum(count / FIFO_DEPTH[rates.protocol], channel_bytes / outline.window_bytes)
+        round_trip_us = outline.round_trip_us + 2 * rates.hop_us[LinkKind.NETWORK]
+        rail_us = channel_us * np.maximum(channels / outline.rails, 1)
         time_us: Floats = np.maximum(rail_us, (windows - 1) * round_trip_us)
         return time_us
 
@@ -118,12 +118,12 @@ def algorithm_term(algorithm: str, run: Run, kind: Kind) -> Term:
 
 def _ring(run: Run, kind: Kind) -> _Parts:
     """Each channel passes a chunk round, loop after loop. A loop starts when the one before it has ended."""
-    shape, rates, passes = run.shape, run.rates, 2 if kind is Kind.ALLREDUCE else 1
-    steps, far_steps = passes * (shape.ranks - 1), passes * (shape.domains - 1)
+    outline, rates, passes = run.outline, run.rates, 2 if kind is Kind.ALLREDUCE else 1
+    steps, far_steps = passes * (outline.ranks - 1), passes * (outline.domains - 1)
     # Under LL a channel is added only when every rank's chunk fills one, but for RCCL within a node.
-    sparing = rates.protocol is Protocol.LL and (run.cluster.gpu.vendor != "amd" or shape.domains > 1)
-    channels, volume = run.channels(shape.ranks if sparing else 1), steps / shape.ranks
-    chunk_bytes = KNOT_BYTES / channels / shape.ranks
+    sparing = rates.protocol is Protocol.LL and (run.cluster.gpu.vendor != "amd" or outline.domains > 1)
+    channels, volume = run.channels(outline.ranks if sparing else 1), steps / outline.ranks
+    chunk_bytes = KNOT_BYTES / channels / outline.ranks
     transfer_bytes = np.minimum(chunk_bytes, rates.payload_bytes)
     near_bytes, far_bytes = (rates.slice_bytes(transfer_bytes, network=far) for far in (False, True))
     near_steps = steps - far_steps
@@ -145,14 +145,16 @@ def _ring(run: Run, kind: Kind) -> _Parts:
 
 def _chain(run: Run, kind: Kind) -> _Parts:
     """A ring that is cut at the root."""
-    return _pipeline(run, run.shape.ranks - run.shape.domains, run.shape.domains - 1, 0, (1, 1))
+    return _pipeline(run, run.outline.ranks - run.outline.domains, run.outline.domains - 1, 0, (1, 1))
 
 
 def _tree(run: Run, kind: Kind) -> _Parts:
     """A chain within each domain, and two binary trees between them; up, and then down."""
-    shape = run.shape
-    volumes = min(shape.per_domain - 1, 2), min(shape.domains - 1, 2)
-    return _pipeline(run, 2 * (shape.per_domain - 1), 2 * math.floor(math.log2(shape.domains)), 2, volumes)
+    outline = run.outline
+    volumes = min(outline.per_domain - 1, 2), min(outline.domains - 1, 2)
+    return _pipeline(
+        run, 2 * (outline.per_domain - 1), 2 * math.floor(math.log2(outline.domains)), 2, volumes
+    )
 
 
 def _pipeline(run: Run, near_hops: int, far_hops: int, longest_hops: int, volumes: tuple[int, int]) -> _Parts:
@@ -168,23 +170,23 @@ def _pipeline(run: Run, near_hops: int, far_hops: int, longest_hops: int, volume
 
 def _nvls(run: Run, kind: Kind) -> _Parts:
     """The switch sums and multicasts. Between domains, the sums climb two binary trees."""
-    shape, channels, constant = run.shape, run.channels(), run.cluster.constant
-    far_hops = 2 * math.floor(math.log2(shape.domains))
+    outline, channels, constant = run.outline, run.channels(), run.cluster.constant
+    far_hops = 2 * math.floor(math.log2(outline.domains))
     first_us = constant("nccl.nvls_us") + run.latency_us(0, far_hops, 2)
     fill_us = first_us + run.fill_us(KNOT_BYTES / channels, _NVLS_HOPS, far_hops)
-    volume = 1 + 1 / shape.per_domain if kind is Kind.ALLREDUCE else 1
+    volume = 1 + 1 / outline.per_domain if kind is Kind.ALLREDUCE else 1
     switch_us = (
-        volume * KNOT_BYTES * US_PER_BYTE_AT_1_GBS / (shape.near_gbs * constant("nccl.nvls_efficiency"))
+        volume * KNOT_BYTES * US_PER_BYTE_AT_1_GBS / (outline.near_gbs * constant("nccl.nvls_efficiency"))
     )
     return {
         "scale-up switch": fill_us + np.maximum(switch_us, run.near_us(volume)),
-        "network": fill_us + run.far_us(min(shape.domains - 1, 2), channels, 1),
+        "network": fill_us + run.far_us(min(outline.domains - 1, 2), channels, 1),
     }
 
 
 def _pat(run: Run, kind: Kind) -> _Parts:
     """Binomial trees, all at once: a ring's bytes in logarithmically many hops."""
-    ranks, channels = run.shape.ranks, run.channels()
+    ranks, channels = run.outline.ranks, run.channels()
     hops, volume = math.ceil(math.log2(ranks)), 1 - 1 / ranks
     first_us = run.latency_us(0, hops, 1) + ranks * run.rates.transfer_us
     return {
@@ -195,26 +197,26 @@ def _pat(run: Run, kind: Kind) -> _Parts:
 
 def _p2p(run: Run, kind: Kind) -> _Parts:
     """Each piece goes straight to its rank. With PXN it first moves to that rail, and joins a batch."""
-    shape, rates, most = run.shape, run.rates, run.cluster.constant("nccl.channels")
-    assert shape.direct_gbs is not None
-    near_gbs, far_gbs = shape.direct_gbs
-    is_far, piece_bytes = shape.domains > 1, KNOT_BYTES / shape.ranks
+    outline, rates, most = run.outline, run.rates, run.cluster.constant("nccl.channels")
+    assert outline.direct_gbs is not None
+    near_gbs, far_gbs = outline.direct_gbs
+    is_far, piece_bytes = outline.domains > 1, KNOT_BYTES / outline.ranks
     slot_bytes = np.minimum(
-        piece_bytes / max(most / shape.ranks, 1), _NETWORK_SLOT_BYTES if is_far else _SLOT_BYTES
+        piece_bytes / max(most / outline.ranks, 1), _NETWORK_SLOT_BYTES if is_far else _SLOT_BYTES
     )
-    first_us = run.latency_us(shape.per_domain > 1, is_far, 1) + rates.transfer_us
+    first_us = run.latency_us(outline.per_domain > 1, is_far, 1) + rates.transfer_us
     fill_us = first_us + slot_bytes * (rates.copy_us_per_byte + is_far * rates.send_us_per_byte)
 
-    pieces = (shape.ranks - shape.per_domain) * (1 if kind.rooted else shape.per_domain / shape.rails)
-    batch = min(shape.per_domain, _PXN_BATCH) if shape.rails > 1 and not kind.rooted else 1
+    pieces = (outline.ranks - outline.per_domain) * (1 if kind.rooted else outline.per_domain / outline.rails)
+    batch = min(outline.per_domain, _PXN_BATCH) if outline.rails > 1 and not kind.rooted else 1
     batched = (1 + (batch - 1) * run.cluster.constant("nccl.batch_share")) / batch
     messages_us = pieces * np.maximum(batched, piece_bytes / rates.payload_bytes) * run.message_us
     wire_us = KNOT_BYTES * run.us_per_byte(LinkKind.NETWORK) / far_gbs
-    window_bytes = min(FIFO_DEPTH[rates.protocol] * rates.payload_bytes, shape.window_bytes)
+    window_bytes = min(FIFO_DEPTH[rates.protocol] * rates.payload_bytes, outline.window_bytes)
     return {
-        "scale-up links": fill_us + KNOT_BYTES * run.us_per_byte(shape.near_kind) / near_gbs,
+        "scale-up links": fill_us + KNOT_BYTES * run.us_per_byte(outline.near_kind) / near_gbs,
         "network": fill_us + messages_us + wire_us,
-        "bytes in flight": fill_us + (piece_bytes / window_bytes - 1) * shape.round_trip_us,
+        "bytes in flight": fill_us + (piece_bytes / window_bytes - 1) * outline.round_trip_us,
         "thread blocks": fill_us + (KNOT_BYTES - piece_bytes) / most * rates.send_us_per_byte,
     }
 

@@ -30,56 +30,56 @@ _NVLS_SHARE = 0.8
 
 
 def expected_us(
-    cluster: Cluster, shape: Outline, kind: Kind, algorithm: str, protocol: Protocol, sizes: Floats
+    cluster: Cluster, outline: Outline, kind: Kind, algorithm: str, protocol: Protocol, sizes: Floats
 ) -> Floats:
     """The time that NCCL expects; it runs the pair with the least."""
     column = list(Protocol).index(protocol)
     if algorithm == "ring":
-        return _ring_us(cluster, shape, kind, column, sizes)
+        return _ring_us(cluster, outline, kind, column, sizes)
     if algorithm == "tree":
-        return _tree_us(cluster, shape, column, sizes)
-    depth = math.floor(math.log2(shape.domains))
+        return _tree_us(cluster, outline, column, sizes)
+    depth = math.floor(math.log2(outline.domains))
     if algorithm == "pat":
-        return 8 + depth * 14 / 3.5 + 2.8 * shape.ranks + sizes / (750 * _ring_gbs(shape))
-    bus_gbs = shape.near_gbs * _NEAR_SHARE * _NVLS_SHARE * (1 - 1 / shape.per_domain)
+        return 8 + depth * 14 / 3.5 + 2.8 * outline.ranks + sizes / (750 * _ring_gbs(outline))
+    bus_gbs = outline.near_gbs * _NEAR_SHARE * _NVLS_SHARE * (1 - 1 / outline.per_domain)
     if kind is not Kind.ALLREDUCE:
-        return 25 + sizes / (1000 * bus_gbs * (1 - 1 / shape.per_domain))
-    bus_gbs = min(2 * bus_gbs, shape.far_gbs * _FAR_SHARE * (2 if shape.domains == 2 else 1))
-    return 25 + 2 * depth * 20.9 + sizes * 2 * (1 - 1 / shape.ranks) / (1000 * bus_gbs)
+        return 25 + sizes / (1000 * bus_gbs * (1 - 1 / outline.per_domain))
+    bus_gbs = min(2 * bus_gbs, outline.far_gbs * _FAR_SHARE * (2 if outline.domains == 2 else 1))
+    return 25 + 2 * depth * 20.9 + sizes * 2 * (1 - 1 / outline.ranks) / (1000 * bus_gbs)
 
 
-def _ring_us(cluster: Cluster, shape: Outline, kind: Kind, column: int, sizes: Floats) -> Floats:
+def _ring_us(cluster: Cluster, outline: Outline, kind: Kind, column: int, sizes: Floats) -> Floats:
     passes, simple = (2 if kind is Kind.ALLREDUCE else 1), column == 2
-    steps, far_steps = passes * (shape.ranks - 1), passes * (shape.domains - 1)
-    near_us = (_PCIE_US if shape.near_kind == LinkKind.PCIE else _NVLINK_US)["ring"][column]
-    if shape.domains > 1:
+    steps, far_steps = passes * (outline.ranks - 1), passes * (outline.domains - 1)
+    near_us = (_PCIE_US if outline.near_kind == LinkKind.PCIE else _NVLINK_US)["ring"][column]
+    if outline.domains > 1:
         near_us = max(near_us, 3 if simple else 1)
-    far_us = _NETWORK_US["tree" if shape.per_domain == 1 else "ring"][column]
+    far_us = _NETWORK_US["tree" if outline.per_domain == 1 else "ring"][column]
     latency_us = _BASE_US["ring"][column] + (steps - far_steps) * near_us + far_steps * far_us
-    if simple and kind is Kind.ALLREDUCE and shape.domains > 1:
+    if simple and kind is Kind.ALLREDUCE and outline.domains > 1:
         latency_us *= 1.4
-    rate_gbs = _ring_gbs(shape)
-    bus_gbs = (min(rate_gbs / 2, _ll_gbs(cluster, shape)), 0.92 * rate_gbs, rate_gbs)[column]
-    return latency_us + sizes * (1 if kind.rooted else steps / shape.ranks) / (1000 * bus_gbs)
+    rate_gbs = _ring_gbs(outline)
+    bus_gbs = (min(rate_gbs / 2, _ll_gbs(cluster, outline)), 0.92 * rate_gbs, rate_gbs)[column]
+    return latency_us + sizes * (1 if kind.rooted else steps / outline.ranks) / (1000 * bus_gbs)
 
 
-def _tree_us(cluster: Cluster, shape: Outline, column: int, sizes: Floats) -> Floats:
-    near_us = (_PCIE_US if shape.near_kind == LinkKind.PCIE else _NVLINK_US)["tree"][column]
-    depth = math.floor(math.log2(shape.domains))
-    hops_us = (shape.per_domain - 1) * near_us + depth * _NETWORK_US["tree"][column]
-    far_gbs = shape.far_gbs * _FAR_SHARE * (2 if shape.domains == 2 else 1)
-    rate_gbs = 0.92 * min(shape.near_gbs * _NEAR_SHARE, far_gbs)
-    ll128_gbs = rate_gbs * (7 / 9 if shape.domains == 1 else 15 / 16)
-    bus_gbs = (min(rate_gbs / 3.8, _ll_gbs(cluster, shape)), ll128_gbs, rate_gbs)[column]
+def _tree_us(cluster: Cluster, outline: Outline, column: int, sizes: Floats) -> Floats:
+    near_us = (_PCIE_US if outline.near_kind == LinkKind.PCIE else _NVLINK_US)["tree"][column]
+    depth = math.floor(math.log2(outline.domains))
+    hops_us = (outline.per_domain - 1) * near_us + depth * _NETWORK_US["tree"][column]
+    far_gbs = outline.far_gbs * _FAR_SHARE * (2 if outline.domains == 2 else 1)
+    rate_gbs = 0.92 * min(outline.near_gbs * _NEAR_SHARE, far_gbs)
+    ll128_gbs = rate_gbs * (7 / 9 if outline.domains == 1 else 15 / 16)
+    bus_gbs = (min(rate_gbs / 3.8, _ll_gbs(cluster, outline)), ll128_gbs, rate_gbs)[column]
     power = np.frexp(sizes)[1] - 1
     share = np.append(_TREE_SHARE[column], 10)[np.clip(power - 9, 0, len(_TREE_SHARE[column]))] / 10
     time_us: Floats = _BASE_US["tree"][column] + 2 * hops_us + 2 * sizes / (1000 * bus_gbs * share)
     return time_us
 
 
-def _ring_gbs(shape: Outline) -> float:
-    return min(shape.near_gbs * _NEAR_SHARE, shape.far_gbs * _FAR_SHARE)
+def _ring_gbs(outline: Outline) -> float:
+    return min(outline.near_gbs * _NEAR_SHARE, outline.far_gbs * _FAR_SHARE)
 
 
-def _ll_gbs(cluster: Cluster, shape: Outline) -> float:
-    return cluster.constant("nccl.ll_gbs") if shape.domains == 1 else 39.0 if shape.domains == 2 else 20.4
+def _ll_gbs(cluster: Cluster, outline: Outline) -> float:
+    return cluster.constant("nccl.ll_gbs") if outline.domains == 1 else 39.0 if outline.domains == 2 else 20.4

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components, shortest_path
 
-from synth.arrays import Floats, Ints
+from synth.arrays import Bools, Floats, Ints
 from synth.costmodel.traffic import fullest_lane
 from synth.kinds import Kind
 from synth.topology.model import Cluster, Level, LinkKind, Paths
@@ -47,7 +47,7 @@ class Outline:
         return -(-self.ranks // self.domains)
 
 
-def outline(cluster: Cluster, kind: Kind, queue_pairs: int = 1, root: int = 0) -> Outline:
+def outline_of(cluster: Cluster, kind: Kind, queue_pairs: int = 1, root: int = 0) -> Outline:
     domain = _domains(cluster)
     firsts, sizes = np.unique(domain, return_index=True, return_counts=True)[1:]
     capacity = cluster.levels[0].capacity_gbs if cluster.levels else np.ones(1)
@@ -58,7 +58,7 @@ def outline(cluster: Cluster, kind: Kind, queue_pairs: int = 1, root: int = 0) -
     onward = _next_domain(cluster, domain, firsts)
     latency_us = onward.latency_us[onward.reachable] if onward.reachable.any() else np.zeros(1)
     rails = _rails(cluster, domain, sizes)
-    far = _Far(cluster, domain, rails, queue_pairs)
+    far = _Far(cluster, domain, rails, queue_pairs, _slowest_port(cluster, kind, root))
     far_gbs = far.ring_gbs()
     if len(sizes) > 1 and cluster.ranks <= _LISTED_RANKS:
         everyone = np.arange(cluster.ranks)
@@ -89,6 +89,7 @@ class _Far:
     domain: Ints
     rails: int
     queue_pairs: int
+    slowest_port: float
 
     @property
     def levels(self) -> list[Level]:
@@ -123,7 +124,7 @@ class _Far:
         efficiency, planes = cluster.constant("network.efficiency"), cluster.fabric.planes
         capacity_gbs: Floats = level.capacity_gbs / efficiency
         if level is innermost:
-            capacity_gbs = np.minimum(capacity_gbs, capacity_gbs.max() * _slowest_port(cluster))
+            capacity_gbs = np.minimum(capacity_gbs, capacity_gbs.max() * self.slowest_port)
         if cluster.routing == "ecmp" and (level is not innermost or planes > 1):
             lanes = np.maximum(level.capacity_gbs / innermost.capacity_gbs.max() * self.rails * planes, 1)
             mean = connections * self.queue_pairs / lanes
@@ -158,11 +159,16 @@ def _next_domain(cluster: Cluster, domain: Ints, firsts: Ints) -> Paths:
     return cluster.paths(ends.ravel(), np.roll(ends, -1, axis=1).ravel())
 
 
-def _slowest_port(cluster: Cluster) -> float:
-    """The slowest live NIC's rate as a share of the fastest's: equal channels all wait for it."""
+def _slowest_port(cluster: Cluster, kind: Kind, root: int) -> float:
+    """The rate of the call's slowest NIC, as a share of the fastest's: equal channels all wait for it."""
     links = cluster.links
-    live_gbs = links.nominal_gbs[links.port & (links.kind == LinkKind.NETWORK) & (links.nominal_gbs > 0)]
-    return float(live_gbs.min() / live_gbs.max()) if len(live_gbs) else 1.0
+    live = links.port & (links.kind == LinkKind.NETWORK) & (links.nominal_gbs > 0)
+    used = np.flatnonzero(live)
+    if kind is Kind.GATHER:
+        on_rail = np.flatnonzero(cluster.rail_of_rank == cluster.rail_of_rank[root])
+        inward = cluster.paths(on_rail, np.array(root)).shares.indices
+        used = np.intersect1d(used, [inward, inward ^ 1])
+    return float(links.nominal_gbs[used].min() / links.nominal_gbs[live].max()) if len(used) else 1.0
 
 
 def _rings(cluster: Cluster, members: Ints, weakest: int) -> tuple[int, float, float]:
@@ -236,24 +242,35 @@ def _direct(
     if len(members) > _LISTED_RANKS:
         in_reach = np.isin(members[1:], cluster.neighbours(int(members[0]))).all()
         return (near_gbs * ranks / (ranks - 1), far_gbs) if in_reach else None
-    listed = np.arange(ranks) if ranks <= _LISTED_RANKS else members
+    over_all_rails = kind is Kind.SCATTER and far.rails > 1  # PXN, which the pairs' own paths do not show
+    listed = np.arange(ranks) if ranks <= _LISTED_RANKS and not over_all_rails else members
     paths = _between(cluster, listed, listed)
-    linked = (np.diff(paths.shares.indptr) > 0).reshape(len(listed), -1)
-    hops = shortest_path(csr_array(linked), unweighted=True)
-    within = hops[far.domain[listed, None] == far.domain[listed]]
+    linked, near = _linked(paths, len(listed)), far.domain[listed, None] == far.domain[listed]
+    hops, near_hops = (shortest_path(csr_array(pairs), unweighted=True) for pairs in (linked, linked & near))
     # NCCL crosses one GPU of its own domain on the way. xGMI routes through any number.
-    if (within.max() > 2 and cluster.gpu.vendor != "amd") or (len(members) == 1 and hops.max() > 1):
+    most_hops = len(listed) if cluster.gpu.vendor == "amd" else 2
+    if near_hops[near].max() > most_hops or (len(members) == 1 and hops.max() > 1):
         return None
     demand = np.full(linked.shape, 1 / len(listed))
     if kind.rooted:
         demand[np.arange(len(listed)) != (root if len(listed) == ranks else 0)] = 0
-    load = _relayed(demand.T if kind is Kind.GATHER else demand, hops).ravel() @ paths.shares
+    demand = demand.T if kind is Kind.GATHER else demand
+    carried = _relayed(demand * near, np.where(near, near_hops, -1)) + _relayed(demand * ~near, hops)
+    load = carried.ravel() @ paths.shares
     used = np.flatnonzero(load)
     network = cluster.links.kind[used] == LinkKind.NETWORK
     rates_gbs = (
         np.where(network, cluster.links.nominal_gbs[used], _link_gbs(cluster, near_kind)[used]) / load[used]
     )
     return float(rates_gbs[~network].min(initial=np.inf)), float(rates_gbs[network].min(initial=far_gbs))
+
+
+def _linked(paths: Paths, ranks: int) -> Bools:
+    """The pairs that send straight to each other. A scale-up relay through one GPU is preferred to PCIe."""
+    routed, kind = (np.diff(paths.shares.indptr) > 0).reshape(ranks, -1), paths.kind.reshape(ranks, -1)
+    scale_up = routed & np.isin(kind, (LinkKind.NVLINK, LinkKind.XGMI))
+    linked: Bools = routed & ~((kind == LinkKind.PCIE) & (scale_up @ scale_up))
+    return linked
 
 
 def _relayed(demand: Floats, hops: Floats) -> Floats:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from synth.arrays import Floats
-from synth.targets.call import Protocol
+from synth.targets.call import Protocol, parse_target
 from synth.targets.msccl.limits import LIMITS
 from synth.topology.model import Cluster, LinkKind
 
@@ -52,7 +52,7 @@ def protocol_rates(cluster: Cluster, protocol: Protocol) -> Rates:
         hop_us[LinkKind.NETWORK] += constant("network.flush_us")
     return Rates(
         protocol,
-        payload_bytes=LIMITS["rccl" if cluster.gpu.vendor == "amd" else "msccl"].payload_bytes[protocol],
+        payload_bytes=LIMITS[parse_target(None, cluster.gpu.vendor)].payload_bytes[protocol],
         efficiency=1.0 if simple else constant(f"{name}.efficiency"),
         send_us_per_byte=US_PER_BYTE_AT_1_GBS / (constant("block.send_gbs") * block_share),
         copy_us_per_byte=US_PER_BYTE_AT_1_GBS / (constant("block.copy_gbs") * block_share),

@@ -12,7 +12,7 @@ from synth.costmodel.algorithms import ALGORITHMS as ALGORITHMS
 from synth.costmodel.algorithms import Run, algorithm_term
 from synth.costmodel.choice import expected_us
 from synth.costmodel.curve import KNOT_BYTES, Curve, Term, assumed_among, launch_us
-from synth.costmodel.outline import DIRECT_KINDS, Outline, outline
+from synth.costmodel.outline import DIRECT_KINDS, Outline, outline_of
 from synth.costmodel.rates import kernel_constants, link_constants, protocol_rates
 from synth.costmodel.traffic import require_queue_pairs
 from synth.errors import unknown_name
@@ -26,7 +26,7 @@ class Stock:
     """The pairs of algorithm and protocol that one call may use, and how the library ranks them."""
 
     kind: Kind
-    shape: Outline
+    outline: Outline
     queue_pairs: int
     pairs: tuple[tuple[str, Protocol], ...]
     expected_us: Floats | None  # [pair, knot]; None if the library's ranking is not known
@@ -39,14 +39,13 @@ class Stock:
             replace(terms[picks[span.start]], min_bytes=ends[span.start], max_bytes=ends[span.stop])
             for span in runs(picks)
         )
-        kinds = [self.shape.near_kind] * (self.shape.per_domain > 1) + [LinkKind.NETWORK] * (
-            self.shape.domains > 1
-        )
-        names = link_constants(kinds, self.queue_pairs)
+        kinds = [self.outline.near_kind] * (self.outline.per_domain > 1)
+        kinds += [LinkKind.NETWORK] * (self.outline.domains > 1)
+        names = ["nccl.channels", *link_constants(kinds, self.queue_pairs)]
         for algorithm, protocol in (self.pairs[pick] for pick in np.unique(picks)):
             names += kernel_constants(protocol, launch)
             names += ["nccl.nvls_us", "nccl.nvls_efficiency"] if algorithm.startswith("nvls") else []
-            names += ["nccl.batch_share"] if algorithm == "p2p" and self.shape.domains > 1 else []
+            names += ["nccl.batch_share"] if algorithm == "p2p" and self.outline.domains > 1 else []
         return Curve(launch_us(cluster, launch), picked, assumed_among(cluster, names))
 
     def choice(self, cluster: Cluster, size_bytes: float) -> tuple[str, Protocol]:
@@ -61,7 +60,9 @@ class Stock:
     def _terms(self, cluster: Cluster) -> list[Term]:
         rates = {protocol: protocol_rates(cluster, protocol) for _, protocol in self.pairs}
         return [
-            algorithm_term(algorithm, Run(cluster, self.shape, rates[protocol], self.queue_pairs), self.kind)
+            algorithm_term(
+                algorithm, Run(cluster, self.outline, rates[protocol], self.queue_pairs), self.kind
+            )
             for algorithm, protocol in self.pairs
         ]
 
@@ -76,12 +77,12 @@ def stock(
 ) -> Stock | None:
     """None where the library cannot run. Naming LL128 overrides its hardware check, as NCCL_PROTO does."""
     require_queue_pairs(queue_pairs)
-    shape = outline(cluster, kind, queue_pairs, root)
-    safe = cluster.constant("ll128.safe") and shape.near_kind != LinkKind.PCIE
+    outline = outline_of(cluster, kind, queue_pairs, root)
+    safe = cluster.constant("ll128.safe") and outline.near_kind != LinkKind.PCIE
     protocols = [protocol] if protocol else [each for each in Protocol if safe or each is not Protocol.LL128]
     pairs = tuple(
         (name, each)
-        for name in _algorithms(cluster, shape, kind)
+        for name in _algorithms(cluster, outline, kind)
         for each in protocols
         if algorithm in (None, name) and (each is Protocol.SIMPLE or name in ("ring", "tree"))
     )
@@ -89,9 +90,11 @@ def stock(
         return None
     ranked = len(pairs) > 1 and cluster.gpu.vendor == "nvidia" and cluster.ranks > 1
     expected = (
-        np.array([expected_us(cluster, shape, kind, *pair, KNOT_BYTES) for pair in pairs]) if ranked else None
+        np.array([expected_us(cluster, outline, kind, *pair, KNOT_BYTES) for pair in pairs])
+        if ranked
+        else None
     )
-    return Stock(kind, shape, queue_pairs, pairs, expected)
+    return Stock(kind, outline, queue_pairs, pairs, expected)
 
 
 def stock_curve(
@@ -123,15 +126,15 @@ def parse_algorithm(name: str) -> str:
     return known[plain]
 
 
-def _algorithms(cluster: Cluster, shape: Outline, kind: Kind) -> list[str]:
+def _algorithms(cluster: Cluster, outline: Outline, kind: Kind) -> list[str]:
     if kind in DIRECT_KINDS:
-        return ["p2p"] if shape.direct_gbs else []
-    in_switch = bool(cluster.constant("nccl.nvls")) and cluster.has_nvswitch and shape.per_domain > 2
+        return ["p2p"] if outline.direct_gbs else []
+    in_switch = bool(cluster.constant("nccl.nvls")) and cluster.has_nvswitch and outline.per_domain > 2
     offered = {
         "ring": True,
         "tree": kind is Kind.ALLREDUCE,
-        "nvls": in_switch and shape.domains == 1 and not kind.rooted,
-        "nvls_tree": in_switch and shape.domains > 1 and kind is Kind.ALLREDUCE,
-        "pat": shape.per_domain == 1 < shape.domains and kind in (Kind.ALLGATHER, Kind.REDUCESCATTER),
+        "nvls": in_switch and outline.domains == 1 and not kind.rooted,
+        "nvls_tree": in_switch and outline.domains > 1 and kind is Kind.ALLREDUCE,
+        "pat": outline.per_domain == 1 < outline.domains and kind in (Kind.ALLGATHER, Kind.REDUCESCATTER),
     }
     return [name for name in offered if offered[name]]

@@ -97,5 +97,32 @@ def test_direct_sends_cross_at_most_one_gpu():
     assert stock_curve(synth.cluster("ring:8"), Kind.ALLGATHER)
 
 
+def test_direct_sends_prefer_a_scale_up_relay_to_pcie():
+    with_pcie, without = (stock_curve(synth.cluster(name), Kind.ALLTOALL) for name in ("ndv2", "dgx1"))
+    assert with_pcie.time_us(GIB) == pytest.approx(without.time_us(GIB), rel=0.01)
+
+
+@pytest.mark.parametrize("name", ["dgx1", "mi250"])
+def test_a_relay_within_a_node_never_takes_the_network(name):
+    cluster = synth.cluster(name, nodes=2)
+    assert stock_curve(cluster, Kind.ALLTOALL).time_us(GIB) < 1.1 * bound(cluster, Kind.ALLTOALL) * GIB
+
+
+@pytest.mark.parametrize("nodes", [2, 4, 8])
+def test_a_scatter_leaves_on_every_rail(nodes):
+    cluster = synth.cluster("ndv4", nodes=nodes)
+    assert 1 <= stock_curve(cluster, Kind.SCATTER).time_us(GIB) / (bound(cluster, Kind.SCATTER) * GIB) < 1.25
+
+
+@pytest.mark.parametrize("nodes", [2, 8])
+def test_a_gather_waits_only_for_nics_on_the_rail_of_its_root(nodes):
+    healthy_us, elsewhere_us, own_us = (
+        stock_curve(on_fabric("ndv4", nodes, faults), Kind.GATHER).time_us(GIB)
+        for faults in ({}, {"node1/nic3": 0.5}, {"node0/nic0": 0.5})
+    )
+    assert elsewhere_us == pytest.approx(healthy_us, rel=0.01)
+    assert own_us == pytest.approx(2 * healthy_us, rel=0.05)
+
+
 def test_ll128_needs_nvlink_and_a_gpu_known_for_it():
     assert [ll128_is_safe(synth.cluster(name)) for name in ("ndv4", "ncv4", "mi300x")] == [True, False, False]
