@@ -8,8 +8,6 @@ from synth.cli import options
 from synth.cli.output import print_json, print_table, progress, warn
 from synth.files import require_writable
 
-_POOR_FIT = 0.25
-
 
 @click.command("calibrate")
 @options.cluster
@@ -50,12 +48,10 @@ def command(
         result = calibrate(loading.cluster(cluster, nodes=nodes, fabric=fabric, ranks=ranks), logs, **stated)
     if output is not None:
         result.write(output)
-    if result.dropped:
-        warn(f"Dropped {result.dropped} timings that failed their check.")
-    if result.error_after > _POOR_FIT:
-        warn("The model fits these logs poorly. Check that they come from this cluster, when it was idle.")
+    for warning in result.warnings:
+        warn(warning)
     if as_json:
-        keys = ("points", "dropped", "collectives", "error_before", "error_after", "undetermined")
+        keys = ("points", "dropped", "collectives", "error_before", "error_after", "undetermined", "warnings")
         fitted = {name: after for name, (_, after) in result.fitted.items()}
         print_json({**{key: getattr(result, key) for key in keys}, "fitted": fitted, "path": output})
         return

@@ -69,8 +69,16 @@ def command(
 
     with progress(f"Pricing {what}"):
         machine = loading.cluster(cluster, nodes=nodes, fabric=fabric, ranks=ranks)
-        settings = {"target": target, "launch": launch, "queue_pairs": queue_pairs, "simulate": simulate}
-        predictions = cost(machine.ideal() if ideal else machine, what, size, trace=trace, **settings)  # type: ignore[arg-type]
+        predictions = cost(
+            machine.ideal() if ideal else machine,
+            what,
+            size,
+            target=target,
+            launch=launch,
+            queue_pairs=queue_pairs,
+            simulate=simulate,
+            trace=trace,
+        )
     for warning in dict.fromkeys(warning for each in predictions for warning in each.warnings):
         warn(warning)
     if as_json:

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from scipy.linalg import qr
 
-from synth.arrays import Floats
+from synth.arrays import Bools, Floats
 from synth.costmodel.curve import Curve
 from synth.costmodel.fitting import Factor, Sweep, fit, values_of
+from synth.costmodel.forwarding import with_forwarding
 from synth.costmodel.layout import lay_out
 from synth.costmodel.logs import Log, read_logs
 from synth.costmodel.msccl import price
 from synth.costmodel.rates import kernel_constants, link_constants
-from synth.costmodel.stock import parse_algorithm, stock
+from synth.costmodel.stock import Stock, parse_algorithm, stock
 from synth.errors import InputError
 from synth.files import StrPath
 from synth.kinds import Kind
@@ -35,6 +36,8 @@ _SITE_SPREAD, _GPU_SPREAD = 1.0, 0.25
 _POINTS = 16  # neighbouring sizes err alike, so a sweep is worth only so many independent points
 _DETERMINED = 2.0  # the logs determine a constant if they narrow it by this factor
 _GOOD_ENOUGH = 0.01  # the mean error that fitting fewer constants may add
+_POOR_FIT = 0.25
+_FAR = 4.0  # a constant that moves by this factor more likely hides a wrong description than a slow site
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +56,8 @@ class Calibration:
     undetermined: tuple[str, ...]
     """Constants that the logs do not show, or do not tell from others. They keep their values."""
     collectives: tuple[str, ...]
+    warnings: tuple[str, ...]
+    """Reasons to doubt the logs or the fit."""
 
     def write(self, path: StrPath) -> None:
         """Write the cluster file, whole or not at all."""
@@ -79,10 +84,22 @@ def calibrate(
     if not paths:
         raise InputError("There is no log to fit. Give the output of a test such as all_reduce_perf.")
     runs = [run for path in paths for run in read_logs(path, cluster.ranks, kind)]
-    target = "rccl" if cluster.gpu.vendor == "amd" else None
-    program = read_program(plan, target) if plan else None
+    program = read_program(plan, "rccl" if cluster.gpu.vendor == "amd" else None) if plan else None
+    if program and not any(_served(program, run).any() for run in runs):
+        raise InputError(
+            f"{plan} serves no row of these logs: it is for another collective, placement or range of sizes. "
+            "Give the plan that was loaded, or leave out --plan."
+        )
+    if (algorithm or protocol) and not any(_forced(cluster, run, algorithm, protocol) for run in runs):
+        raise InputError(
+            f"The stock library has no {' with '.join(filter(None, (algorithm, protocol)))} for these logs "
+            f"on {cluster.name}. Check --algorithm and --protocol, or leave them out."
+        )
     sweeps = [sweep for run in runs for sweep in _sweeps(cluster, run, algorithm, protocol, program)]
+    return _calibration(cluster, runs, sweeps)
 
+
+def _calibration(cluster: Cluster, runs: list[Log], sweeps: list[Sweep]) -> Calibration:
     names = _candidates(cluster)
     values = _fit_determined(sweeps, names)
     before, after = (float(np.median(_errors(sweeps, constants))) for constants in ({}, values))
@@ -98,37 +115,71 @@ def calibrate(
         fitted={name: (cluster.constant(name), value) for name, value in values.items()},
         undetermined=tuple(name for name in names if name not in values),
         collectives=tuple(dict.fromkeys(str(run.kind) for run in runs)),
+        warnings=tuple(dict.fromkeys(_doubts(cluster, runs, values, after))),
     )
+
+
+def _doubts(cluster: Cluster, runs: list[Log], values: dict[str, float], error: float) -> Iterator[str]:
+    if dropped := sum(run.dropped for run in runs):
+        yield f"Dropped {dropped} timings that failed their check."
+    for run in runs:
+        if run.hosts not in (0, cluster.nodes):
+            yield (
+                f"{run.path} ran on {run.hosts} hosts, but {cluster.name} has {cluster.nodes}, so the fit "
+                "may blame the wrong links. Set --nodes and --ranks to match."
+            )
+    if far := [
+        name for name, value in values.items() if not 1 / _FAR < value / cluster.constant(name) < _FAR
+    ]:
+        yield (
+            f"These moved more than {_FAR:.0f}-fold: {', '.join(far)}. Check the cluster, and give "
+            "--algorithm, --protocol or --plan if the run forced them."
+        )
+    if error > _POOR_FIT:
+        yield "The model fits these logs poorly. Check that they come from this cluster, when it was idle."
+
+
+def _served(program: Program, run: Log) -> Bools:
+    """The rows for which the runtime would have selected the plan."""
+    refusal = LIMITS[program.target].refusal
+    same = program.kind is run.kind
+    return np.array([same and not refusal(program, row.size_bytes, 4, row.in_place) for row in run.rows])
+
+
+def _forced(cluster: Cluster, run: Log, algorithm: str | None, protocol: str | None) -> Stock | None:
+    """What the arguments, or else the log, left the library to choose from."""
+    algorithm, protocol = algorithm or run.algorithm, protocol or run.protocol
+    try:
+        pair = (
+            parse_algorithm(algorithm) if algorithm else None,
+            Protocol.parse(protocol) if protocol else None,
+        )
+    except InputError as error:
+        raise InputError(f"{run.path}: {error} Say which ran with --algorithm and --protocol.") from error
+    return stock(cluster, run.kind, *pair)
 
 
 def _sweeps(
     cluster: Cluster, run: Log, algorithm: str | None, protocol: str | None, program: Program | None
-) -> list[Sweep]:
+) -> Iterator[Sweep]:
     sizes, times_us = np.array([(row.size_bytes, row.time_us) for row in run.rows]).T
-    by_plan, sweeps = np.zeros(len(sizes), bool), []
     if run.max_channels:
         channels = min(run.max_channels, cluster.constant("nccl.channels"))
         cluster = cluster.with_constants({"nccl.channels": Constant(channels, "assumed")})
-    if program and program.kind is run.kind:
-        refusal, layout = LIMITS[program.target].refusal, lay_out(cluster, program)
-        by_plan = np.array([not refusal(program, row.size_bytes, 4, row.in_place) for row in run.rows])
-        sweeps.append(
-            _sweep(
-                cluster, lambda priced: price(priced, layout, run.launch), sizes[by_plan], times_us[by_plan]
+    if program and (served := _served(program, run)).any():
+        layout = lay_out(with_forwarding(cluster), program)
+        yield _sweep(
+            cluster, lambda priced: price(priced, layout, run.launch), sizes[served], times_us[served]
+        )
+        sizes, times_us = sizes[~served], times_us[~served]
+    if len(sizes):
+        options = _forced(cluster, run, algorithm, protocol) or stock(cluster, run.kind)
+        if options is None:
+            raise InputError(
+                f"{run.path} measures {run.kind}, which the stock library cannot run on {cluster.name}. "
+                "Give the cluster that it ran on."
             )
-        )
-    algorithm, protocol = algorithm or run.algorithm, protocol or run.protocol
-    forced = algorithm and parse_algorithm(algorithm), protocol and Protocol.parse(protocol)
-    options = stock(cluster, run.kind, forced[0] or None, forced[1] or None) or stock(cluster, run.kind)
-    if options is None:
-        raise InputError(
-            f"{run.path} measures {run.kind}, which the stock library cannot run on {cluster.name}. "
-            "Give the cluster that it ran on."
-        )
-    sweeps.append(
-        _sweep(cluster, lambda priced: options.curve(priced, run.launch), sizes[~by_plan], times_us[~by_plan])
-    )
-    return [sweep for sweep in sweeps if len(sweep.measured_us)]
+        yield _sweep(cluster, lambda priced: options.curve(priced, run.launch), sizes, times_us)
 
 
 def _sweep(cluster: Cluster, curve: Callable[[Cluster], Curve], sizes: Floats, times_us: Floats) -> Sweep:

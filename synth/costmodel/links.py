@@ -11,8 +11,7 @@ from synth.arrays import Floats, Ints, group_rows, runs
 from synth.collective import Collective
 from synth.costmodel.curve import KNOT_BYTES, Curve, Term, assumed_among
 from synth.costmodel.rates import by_kind, link_constants
-from synth.costmodel.traffic import Routes, route
-from synth.errors import InputError
+from synth.costmodel.traffic import Routes, require_ranks, route
 from synth.schedule import Moves, Schedule
 from synth.topology.model import Cluster
 
@@ -77,11 +76,7 @@ def analyse_schedule(cluster: Cluster, schedule: Schedule) -> Curve:
 
 def route_transfers(cluster: Cluster, schedule: Schedule) -> Transfers:
     """Transfers are copied out only if the links' orbits are not those of the schedule's symmetry."""
-    if schedule.collective.ranks != cluster.ranks:
-        raise InputError(
-            f"The plan is for {schedule.collective.ranks} ranks, but {cluster.name} has {cluster.ranks}. "
-            "Give the cluster that it was made for, or set --nodes."
-        )
+    require_ranks(cluster, schedule.collective.ranks)
     moves, symmetry = schedule.by_chunk, schedule.symmetry
     home = symmetry.inverse(symmetry.offset(moves.src))
     src, dst = symmetry.apply(home, moves.src), symmetry.apply(home, moves.dst)

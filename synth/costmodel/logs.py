@@ -52,6 +52,7 @@ class Log:
     path: str
     kind: Kind
     ranks: int
+    hosts: int  # 0 unless it lists all its devices
     rows: tuple[Row, ...]
     dropped: int  # timings that failed their check
     launch: str
@@ -248,12 +249,18 @@ def _log(run: _Run, path: str, ranks: int, wanted: Kind | None) -> Log:
     if not run.rows:
         raise InputError(f"{path} has no rows that passed their check. Mend the run, then measure again.")
     channels = run.settings.get("MAX_NCHANNELS", "")
-    forced = (
-        run.settings.get("ALGO"),
-        run.settings.get("PROTO"),
-        int(channels) if channels.isdecimal() else None,
+    return Log(
+        path,
+        (settled or kinds)[0],
+        ranks,
+        len(run.hosts) if run.ranks == ranks else 0,
+        tuple(run.rows),
+        run.dropped,
+        run.launch,
+        algorithm=run.settings.get("ALGO"),
+        protocol=run.settings.get("PROTO"),
+        max_channels=int(channels) if channels.isdecimal() else None,
     )
-    return Log(path, (settled or kinds)[0], ranks, tuple(run.rows), run.dropped, run.launch, *forced)
 
 
 def _named(test: str) -> list[Kind]:

@@ -17,8 +17,8 @@ from scipy.sparse import csr_array
 from synth.arrays import Floats, group_rows
 from synth.costmodel.curve import KNOT_BYTES, Curve, Term, assumed_among, launch_us
 from synth.costmodel.rates import by_kind, link_constants, protocol_rates
-from synth.costmodel.traffic import route
-from synth.errors import InputError, VerificationError
+from synth.costmodel.traffic import require_ranks, route
+from synth.errors import VerificationError
 from synth.targets.call import Protocol
 from synth.targets.mscclpp.actions import Action, Do, Line, Script, run, scripts_of
 from synth.targets.mscclpp.program import ChannelTypes, ExecutionPlan, without_collector
@@ -58,11 +58,7 @@ def analyse_lanes(
     queue_pairs: int = 1,
 ) -> list[Curve]:
     """For each number of lanes, the curve of so many copies of the plan that share the message."""
-    if plan.ranks != cluster.ranks:
-        raise InputError(
-            f"The plan is for {plan.ranks} ranks, but {cluster.name} has {cluster.ranks}. "
-            "Give the cluster that it was made for, or set --nodes."
-        )
+    require_ranks(cluster, plan.ranks)
     order, stuck = run(plan, scripts_of(plan)) if not check_shape(plan) else ([], True)
     if stuck:
         raise VerificationError("The plan is malformed or hangs, so it has no time. See synth verify.")

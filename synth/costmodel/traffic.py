@@ -58,7 +58,8 @@ def route(
         first = int(paths.reachable.argmin())
         raise TopologyError(
             f"The plan sends from rank {src[first]} to rank {dst[first]}, but on {cluster.name} these two "
-            "cannot talk without a relay. Make a plan for this cluster, or check its fabric and faults."
+            "cannot talk without a relay. Make a plan for this cluster, check its fabric and faults, or "
+            "describe the missing link in a cluster file."
         )
     shares = paths.shares
     flow, link = np.repeat(np.arange(len(src)), np.diff(shares.indptr)), shares.indices
@@ -82,6 +83,14 @@ def route(
     shape = len(src), len(links)
     matrices = (csr_array((values, (flow, column)), shape) for values in (load, messages))
     return Routes(paths, links, next(matrices), next(matrices), queue_pairs)
+
+
+def require_ranks(cluster: Cluster, plan_ranks: int) -> None:
+    if plan_ranks != cluster.ranks:
+        raise InputError(
+            f"The plan is for {plan_ranks} ranks, but {cluster.name} has {cluster.ranks}. "
+            "Give the cluster that it was made for, or set --nodes."
+        )
 
 
 def require_queue_pairs(queue_pairs: int) -> None:

@@ -8,8 +8,8 @@ import numpy as np
 
 from synth.arrays import Bools, Floats, Ints, group_rows
 from synth.costmodel.rates import Rates
-from synth.costmodel.traffic import Routes, route
-from synth.errors import InputError, VerificationError
+from synth.costmodel.traffic import Routes, require_ranks, route
+from synth.errors import VerificationError
 from synth.targets.msccl.limits import LIMITS
 from synth.targets.msccl.matching import Matching, match
 from synth.targets.msccl.program import NONE, READS, RECEIVES, REDUCES, SENDS, WRITES, Op, Program
@@ -66,11 +66,7 @@ class Durations:
 
 def work_of(cluster: Cluster, program: Program, queue_pairs: int) -> Work:
     """Refuses a program that cannot run on this cluster."""
-    if program.ranks != cluster.ranks:
-        raise InputError(
-            f"The plan is for {program.ranks} ranks, but {cluster.name} has {cluster.ranks}. "
-            "Give the cluster that it was made for, or set --nodes."
-        )
+    require_ranks(cluster, program.ranks)
     steps, blocks, matching = program.steps, program.blocks, match(program)
     sends, receives = SENDS[steps.op], RECEIVES[steps.op]
     if np.any(sends & (matching.receiver == NONE)) or np.any(receives & (matching.sender == NONE)):

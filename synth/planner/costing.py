@@ -11,14 +11,15 @@ from typing import TYPE_CHECKING
 
 from synth.costmodel import mscclpp, simulator
 from synth.costmodel.curve import Curve, launch_us
+from synth.costmodel.forwarding import FORWARDED, with_forwarding
 from synth.costmodel.links import analyse_schedule
 from synth.costmodel.msccl import analyse
 from synth.costmodel.rates import ll128_is_safe
 from synth.costmodel.staged import analyse_stages
-from synth.costmodel.stock import parse_algorithm, stock_curve
+from synth.costmodel.stock import parse_algorithm, stock, stock_curve
 from synth.costmodel.trace import write_trace
 from synth.costmodel.traffic import require_queue_pairs
-from synth.errors import InfeasibleError, InputError
+from synth.errors import InfeasibleError, InputError, TopologyError
 from synth.files import StrPath, require_writable
 from synth.kinds import Kind
 from synth.planner.plan_files import AnyPlan, read_plan
@@ -48,6 +49,15 @@ class Prediction:
     simulated_us: float | None = None
 
 
+@dataclass(frozen=True, eq=False)
+class _Priced:
+    cluster: Cluster
+    kind: Kind
+    curve: Curve
+    plan: AnyPlan | None = None  # None for the stock library
+    warnings: tuple[str, ...] = ()
+
+
 def cost(
     cluster: Cluster | StrPath,
     what: StrPath | Plan,
@@ -73,37 +83,52 @@ def cost(
         require_writable(trace)
         if len(sizes) != 1:
             raise InputError("A trace shows one run. Give exactly one size with --trace.")
-    plan, curve = _analysed(cluster, what, target, launch, queue_pairs)
-    if (simulate or trace is not None) and not isinstance(plan, Program):
+    if isinstance(what, str) and what.lower().startswith(_STOCK):
+        priced = _stock(cluster, what, launch, queue_pairs)
+    else:
+        priced = _planned(cluster, *_read(cluster, what, target), launch, queue_pairs)
+    simulate, program, curve = simulate or trace is not None, priced.plan, priced.curve
+    if simulate and not isinstance(program, Program):
         raise InputError("The simulator runs only MSCCL XML. Give such a plan, or leave out --simulate.")
     predictions = []
-    for size_bytes in sizes:
+    for size_bytes in (_as_run(priced.kind, cluster.ranks, each) for each in sizes):
         simulated_us = None
-        if isinstance(plan, Program) and (simulate or trace is not None):
-            timeline = simulator.simulate(cluster, plan, size_bytes, launch=launch, queue_pairs=queue_pairs)
-            simulated_us = timeline.time_us
+        if simulate and isinstance(program, Program):
+            run = simulator.simulate(
+                priced.cluster, program, size_bytes, launch=launch, queue_pairs=queue_pairs
+            )
+            simulated_us = run.time_us
             if trace is not None:
-                write_trace(timeline, trace)
-        warnings = _warnings(cluster, plan, size_bytes, queue_pairs)
+                write_trace(run, trace)
+        warnings = (*priced.warnings, *_warnings(cluster, program, size_bytes, queue_pairs))
         time_us, bottleneck = float(curve.time_us(size_bytes)), curve.bottleneck(size_bytes)
         predictions.append(Prediction(size_bytes, time_us, bottleneck, curve.assumed, warnings, simulated_us))
     return predictions
 
 
-def _analysed(
-    cluster: Cluster, what: StrPath | Plan, target: str | None, launch: str, queue_pairs: int
-) -> tuple[AnyPlan | None, Curve]:
-    if isinstance(what, str) and what.lower().startswith(_STOCK):
-        return None, _stock(cluster, what, launch, queue_pairs)
+def _as_run(kind: Kind, ranks: int, size_bytes: int) -> int:
+    """Rounded as nccl-tests does. Its older versions ran shares of under 16 bytes, so those stay."""
+    return kind.call_size(size_bytes, ranks, 1) if size_bytes >= 16 * ranks else size_bytes
+
+
+def _planned(cluster: Cluster, plan: AnyPlan, target: str | None, launch: str, queue_pairs: int) -> _Priced:
+    kind = plan.collective.kind if isinstance(plan, Schedule) else plan.kind
+    try:
+        return _Priced(cluster, kind, curve_of(cluster, plan, target, launch, queue_pairs), plan)
+    except TopologyError:
+        cluster = with_forwarding(cluster)
+    return _Priced(cluster, kind, curve_of(cluster, plan, target, launch, queue_pairs), plan, (FORWARDED,))
+
+
+def _read(cluster: Cluster, what: StrPath | Plan, target: str | None) -> tuple[AnyPlan, str | None]:
+    """The plan as its file holds it, and its target where that is known."""
     if isinstance(what, str | os.PathLike):
-        plan = read_plan(what, target, vendor=cluster.gpu.vendor)
-    elif hasattr(what, "write"):
-        with tempfile.TemporaryDirectory() as folder:
-            what.write(Path(folder, "plan"))
-            plan = read_plan(Path(folder, "plan"), target := target or what.target)
-    else:
+        return read_plan(what, target, vendor=cluster.gpu.vendor), target
+    if not hasattr(what, "write"):
         raise InputError(f"Cannot price a {type(what).__name__}. Give a path, a plan, or 'nccl:allreduce'.")
-    return plan, curve_of(cluster, plan, target, launch, queue_pairs)
+    with tempfile.TemporaryDirectory() as folder:
+        what.write(Path(folder, "plan"))
+        return read_plan(Path(folder, "plan"), target or what.target), target or what.target
 
 
 def curve_of(
@@ -117,7 +142,7 @@ def curve_of(
     return analyse(cluster, plan, launch=launch, queue_pairs=queue_pairs)
 
 
-def _stock(cluster: Cluster, name: str, launch: str, queue_pairs: int) -> Curve:
+def _stock(cluster: Cluster, name: str, launch: str, queue_pairs: int) -> _Priced:
     _, collective, algorithm, protocol, *rest = [*name.split(":"), "", ""]
     kind = Kind.parse(collective)
     if any(rest) or kind is Kind.ALLTOALLV:
@@ -133,18 +158,24 @@ def _stock(cluster: Cluster, name: str, launch: str, queue_pairs: int) -> Curve:
         launch=launch,
         queue_pairs=queue_pairs,
     )
-    if curve is None and stock_curve(cluster, kind):
-        raise InputError(f"The stock library has no {name} on {cluster.name}. Let it choose: nccl:{kind}.")
-    if curve is None:
-        raise InfeasibleError(
-            f"The stock library cannot run {kind} on {cluster.name}: some GPUs are too far apart. "
-            "Use `synth plan`, which relays."
+    if curve is not None:
+        return _Priced(cluster, kind, curve)
+    if options := stock(cluster, kind):
+        offered = ", ".join(f"{algorithm}:{protocol.lower()}" for algorithm, protocol in options.pairs)
+        raise InputError(
+            f"The stock library has no {name} on {cluster.name}. Let it choose with nccl:{kind}, "
+            f"or add one of {offered}."
         )
-    return curve
+    raise InfeasibleError(
+        f"The stock library cannot run {kind} on {cluster.name}: some GPUs are too far apart. "
+        "Use `synth plan`, which relays."
+    )
 
 
 def _warnings(cluster: Cluster, plan: AnyPlan | None, size_bytes: int, queue_pairs: int) -> tuple[str, ...]:
-    warnings = [mscclpp.UNCALIBRATED] if isinstance(plan, ExecutionPlan) else []
+    warnings = [f"Assumed: {note}" for note in cluster.assumptions]
+    if isinstance(plan, ExecutionPlan):
+        warnings.append(mscclpp.UNCALIBRATED)
     if queue_pairs > 1 or (cluster.routing == "ecmp" and cluster.nodes > 1):
         warnings.append(
             "The effect of queue pairs and path collisions is uncalibrated: there is no public data."

@@ -3,9 +3,12 @@ import json
 import pytest
 
 import synth
+from synth.kinds import Kind
+from synth.solve.bound import bound
 from synth.targets.call import Protocol
 from synth.targets.msccl.writer import write_program
-from tests.costmodel.helpers import ring
+from synth.topology.schema import Description
+from tests.costmodel.helpers import GIB, on_fabric, ring
 
 
 @pytest.fixture
@@ -32,9 +35,37 @@ def test_a_graph_launches_sooner_and_data_sheets_promise_more(run):
 
 def test_it_says_what_it_assumes(run, plan):
     assert "pcie.efficiency" in run("cost", "ncv4", "nccl:allreduce", "--size", "1M").stdout
-    assert synth.cost("mi300x", "nccl:allgather", "1G")[0].assumed == ()
+    assert synth.cost("mi300x", "nccl:allgather", "1G")[0].assumed == ("nccl.channels",)
     assert "uncalibrated" in run("cost", "ndv4", plan, "--size", "1M", "--queue-pairs", 4).stderr
     assert "LL128 may corrupt" in run("cost", "mi300x", plan, "--size", "1M").stderr
+
+
+def test_it_repeats_what_an_import_assumed():
+    cluster = synth.cluster(Description(node="ndv4", assumptions=("NICs are as on ndv4",)))
+    assert synth.cost(cluster, "nccl:allreduce", "1M")[0].warnings == ("Assumed: NICs are as on ndv4",)
+
+
+def test_shares_are_rounded_as_in_nccl_tests(plan):
+    def sizes(what, nodes):
+        return [each.size_bytes for each in synth.cost(synth.cluster("ndv4", nodes=nodes), what, [64, 65537])]
+
+    assert sizes("nccl:allgather", 3) == [64, 65280]
+    assert sizes("nccl:allreduce", 3) == [64, 65537]
+    assert sizes(plan, 1) == [64, 65536]
+
+
+def test_xgmi_forwards_between_dies_without_a_link(tmp_path):
+    with (tmp_path / "ring.xml").open("wb") as stream:
+        write_program(ring(16, 32), stream)
+    (ran,) = synth.cost("mi250", tmp_path / "ring.xml", GIB // 16, simulate=True)
+    assert "xGMI is assumed to forward" in ran.warnings[0]
+    assert ran.time_us > bound(synth.cluster("mi250"), Kind.ALLGATHER) * ran.size_bytes
+    assert ran.time_us == pytest.approx(ran.simulated_us, rel=0.15)
+
+
+def test_xgmi_does_not_route_round_a_dead_link(plan):
+    with pytest.raises(synth.SynthError, match="rank 0 to rank 1"):
+        synth.cost(on_fabric("mi300x", 1, {"node0/gpu0-gpu1": 0}), plan, "1M")
 
 
 def test_simulate_and_trace(run, plan, tmp_path):
@@ -56,7 +87,7 @@ def test_a_plan_of_any_target_costs_what_the_planner_said(target):
         ("ndv4 nccl:allreduce:rign", 2, "Did you mean 'ring'"),
         ("ndv4 nccl:allreduce:ring:fast", 2, "Unknown protocol"),
         ("ndv4 nccl:allreduce:ring:ll:x", 2, "Write nccl:COLLECTIVE"),
-        ("ndv4 nccl:allreduce:nvls", 2, "Let it choose"),
+        ("ndv4 nccl:allreduce:nvls", 2, "one of ring:ll, ring:ll128"),
         ("ndv4 nccl:allreduce --simulate", 2, "only MSCCL XML"),
         ("ndv4 nccl:allreduce --queue-pairs 0", 2, "1 to 128"),
         ("ndv4 missing.xml", 2, "Cannot read"),
