@@ -1,6 +1,8 @@
 """How well the cost model predicts published sweeps, each by constants that were fitted without it.
 
-`--write` instead fits the constants to all the sweeps, and writes them into `topologies/`.
+It also leaves out all the sweeps of a site together, and scores the constants as they are shipped: on
+sweeps that those were not fitted to, that is what users get. `--write` instead fits the constants to all
+the sweeps, and writes them into `topologies/`.
 """
 
 import argparse
@@ -26,20 +28,23 @@ OWN_SIZES = (64 << 10, 16 << 20, 256 << 20)
 EVERY_SIZE = 2.0 ** np.linspace(10, 34, 1000)
 
 
-def left_out(published, factors, logs):
-    """Each sweep's predicted over measured times, after a fit to all the others that starts from `logs`."""
+def left_out(published, factors, logs, together):
+    """Each sweep's predicted over measured times, after a fit without all that `together` finds equal."""
     ratios = {}
-    for held in published:
-        others = [each.sweep for each in published if each is not held]
-        # A factor that only this sweep bears on goes back to 1 at once; the fit moves the rest.
+    for group in dict.fromkeys(map(together, published)):
+        others = [each.sweep for each in published if together(each) != group]
+        # A factor that only this group bears on goes back to 1 at once; the fit moves the rest.
         start = logs * [any(s in factor.sweeps and s.weights.any() for s in others) for factor in factors]
-        ratios[held] = 1 + held.errors(values_of(held.sweep, factors, fit(others, factors, start, 0.1)[0]))
+        refitted = fit(others, factors, start, reuse=0.1)[0]
+        for held in (each for each in published if together(each) == group):
+            ratios[held] = held.ratios(values_of(held.sweep, factors, refitted))
     return ratios
 
 
 def percentiles(ratios):
-    errors = np.abs(np.concatenate(list(ratios)) - 1)
-    return [len(errors), *(f"{share:.1%}" for share in np.percentile(errors, [50, 90]))]
+    errors = np.abs(np.concatenate([[], *ratios]) - 1)
+    shares = (f"{share:.1%}" for share in np.percentile(errors, [50, 90])) if len(errors) else "--"
+    return [len(errors), *shares]
 
 
 def summary(ratios):
@@ -50,8 +55,13 @@ def summary(ratios):
     large = (ratio[each.sizes >= 16 << 20] for each, ratio in stock.items())
     yield "Stock library, catalogue machines, from 16 MiB", *percentiles(large), "10%, -"
     yield "Stock library, catalogue machines, all sizes", *percentiles(stock.values()), "25%, -"
-    if elsewhere:
-        yield "Stock library, other machines", *percentiles(elsewhere), "-"
+    yield "Stock library, other machines", *percentiles(elsewhere), "-"
+
+
+def print_accuracy(title, ratios):
+    print_table(title, ["Sweeps", "Points", "Median error", "90th percentile", "Targets"], summary(ratios))
+    right = list(orderings(ratios))
+    print(f"\nIt picks the faster of two known plans in {sum(right)} of {len(right)} cases (target: 95%).")
 
 
 def orderings(ratios):
@@ -100,24 +110,31 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=os.environ.get("SYNTH_CORPUS"), help="the public data")
     parser.add_argument("--write", action="store_true", help="ship the fit to all sweeps")
+    parser.add_argument("--sweeps-only", action="store_true", help="leave out the product's own plans")
     arguments = parser.parse_args()
     folders = [arguments.data, arguments.data / "measurements"] if arguments.data else []
     folder = next((folder for folder in folders if (folder / "index.csv").is_file()), None)
     if folder is None:
         parser.error("give the folder of the measurements with --data, or set SYNTH_CORPUS")
-    published = read_published(folder)
+    published, skipped = read_published(folder)
+    if skipped:
+        print_table("Skipped", ["Sweep", "Why"], skipped)
+    if not published:
+        parser.error(f"{folder} has no sweep that can be predicted")
     factors = factors_for([each.sweep for each in published])
     logs, slopes = fit([each.sweep for each in published], list(factors.values()), reuse=0.03)
     if arguments.write:
         ship(factors, logs, slopes)
         return
-    ratios = left_out(published, list(factors.values()), logs)
-    header = ["Sweeps", "Points", "Median error", "90th percentile", "Targets"]
-    print_table(f"Each of {len(published)} sweeps, left out of the fit", header, summary(ratios))
-    right = list(orderings(ratios))
-    print(f"\nIt picks the faster of two known plans in {sum(right)} of {len(right)} cases (target: 95%).")
+    shipped = {each: each.ratios(each.shipped) for each in published}
+    print_accuracy("With the shipped constants, which flatter any sweep that they were fitted to", shipped)
+    ratios = left_out(published, list(factors.values()), logs, together=lambda each: each)
+    print_accuracy(f"Each of {len(published)} sweeps, left out of the fit", ratios)
     print_table("The worst sweeps", ["Sweep", "Median error", "Worst point"], worst(ratios))
-    print_table("The product's own plans", ["Check", "Result", "Target"], own_plans())
+    ratios = left_out(published, list(factors.values()), logs, together=lambda each: each.site)
+    print_accuracy(f"Each of {len({each.site for each in published})} sites, left out of the fit", ratios)
+    if not arguments.sweeps_only:
+        print_table("The product's own plans", ["Check", "Result", "Target"], own_plans())
 
 
 if __name__ == "__main__":
