@@ -48,6 +48,8 @@ def command(cluster: str, collective: str, as_json: bool, **settings: Any) -> No
             path = None
         elif path is not None:
             config.write(path)
+    for warning in config.warnings:
+        output.warn(warning)
     if as_json:
         output.print_json(
             {f.name: getattr(config, f.name) for f in fields(config) if f.repr} | {"path": path}

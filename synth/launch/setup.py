@@ -108,7 +108,7 @@ def set_up(
     wanted = runtimes.variables(provision.tables[0], provision.folder, provision.plans)
     message = _message(model, target, provision, kept=_export(wanted))
     env = {name: os.environ[name] for name in wanted}
-    warnings = (*scale_warnings(model, job), *_runtime_warnings(target, provision))
+    warnings = *runtimes.assumed(model), *scale_warnings(model, job), *_runtime_warnings(target, provision)
     return _announced(
         Setup(message, target, model.nodes, model.ranks, provision.source, provision.folder, env, warnings)
     )

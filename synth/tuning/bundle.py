@@ -72,7 +72,7 @@ def tune(
     options = parse_dtype(dtype), parse_effort(effort)
     supply = Supply(model, workers=Workers(executor, progress), time_limit_s=time_limit)
     with folders.drafting(folder) as draft:
-        warnings = _inspect(folder, target)
+        warnings = *runtimes.assumed(model), *_inspect(folder, target)
         tables = contents.loadable(_tables(supply, runtimes.requests_for(target, kinds, *options), runs))
         rows = contents.add_plans(draft, model, tables, supply.workers)
         env = runtimes.variables(tables[0], folder, [row["file"] for row in rows if row["file"]])

@@ -36,6 +36,7 @@ class Config:
     min_bytes: int  # the row that decided
     max_bytes: int
     multiple_of_elements: int
+    warnings: tuple[str, ...]
     _plan_file: Callable[[], bytes] | None = field(repr=False, compare=False)
 
     def write(self, path: StrPath) -> None:
@@ -52,6 +53,7 @@ class _Found:
     table: Table
     source: str
     plan_file: Callable[[Row], bytes]
+    warnings: tuple[str, ...] = ()
 
 
 def lookup(
@@ -85,7 +87,9 @@ def lookup(
     model = loading.cluster(cluster, nodes=nodes, fabric=fabric, ranks=ranks)
     request = _request(collective, in_place, parse_target(target, model.gpu.vendor), dtype, effort)
     (table,), source = Supply(model, time_limit_s=time_limit).tables([request])
-    return _config(_Found(table, source, partial(_plan_file, model, table)), size_bytes)
+    return _config(
+        _Found(table, source, partial(_plan_file, model, table), runtimes.assumed(model)), size_bytes
+    )
 
 
 _parse_size = lru_cache(maxsize=1024)(parse_size)
@@ -142,6 +146,7 @@ def _config(found: _Found, size_bytes: int) -> Config:
         row.min_bytes,
         row.max_bytes,
         row.multiple_of_elements,
+        found.warnings,
         partial(found.plan_file, row) if row.schedule else None,
     )
 

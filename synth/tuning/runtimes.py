@@ -5,12 +5,16 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from synth.errors import InputError
 from synth.kinds import Kind
 from synth.targets.msccl.limits import LIMITS
 from synth.tuning.table import ANY_DTYPE, Request, Table, usual_placement
 from synth.units import ELEMENT_BYTES
+
+if TYPE_CHECKING:
+    from synth.topology.model import Cluster
 
 LEGACY = "msccl-legacy"
 TUNER_FILE = "nccl_tuner.conf"
@@ -90,6 +94,11 @@ def _location(request: Request, folder: Path, plans: Sequence[str]) -> dict[str,
 def require_nameable(target: str, folder: Path) -> None:
     if target == LEGACY and ":" in str(folder):
         raise InputError(f"{LEGACY} splits its paths at colons, and {folder} has one. Use another folder.")
+
+
+def assumed(cluster: Cluster) -> tuple[str, ...]:
+    """Warnings for what an imported cluster rests on."""
+    return tuple(f"Assumed: {note}" for note in cluster.assumptions)
 
 
 def caveats(tables: Sequence[Table]) -> list[str]:

@@ -106,6 +106,14 @@ def test_the_users_variables_are_kept_and_our_own_are_replaced():
     assert Path(init(target="nccl").env["NCCL_TUNER_CONFIG_FILE"]).is_file()
 
 
+def test_what_a_cluster_file_assumes_is_repeated(run, tmp_path):
+    path = tmp_path / "a.toml"
+    path.write_text('format = 1\nnode = "ndv4"\nassumptions = ["a guess"]\n')
+    for command, *words in (["lookup", "allreduce", "--size", "1M"], ["tune", "-o", tmp_path / "bundle"]):
+        assert "Assumed: a guess" in run(command, path, *words, "--target", "nccl").stderr
+    assert "Assumed: a guess" in synth.init(path, target="nccl").warnings
+
+
 def test_disabled_it_changes_nothing():
     os.environ.update(SYNTH_DISABLE="1", WORLD_SIZE="many")
     before = dict(os.environ)
