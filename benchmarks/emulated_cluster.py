@@ -80,6 +80,7 @@ def serve(rank: int, pipe) -> None:
     """A rank's process: it does what the pipe says, and dies with its parent."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     leave_the_network()
     while True:
         function, arguments = pipe.recv()
