@@ -34,7 +34,7 @@ _STEPS_OF_A_TRY, _STEPS_OF_OVERHEAD = 8000, 2000
 
 def max_peers(cluster: Cluster, call: Call) -> int | None:
     room = Room(call, cluster.gpu.multiprocessors)
-    room.require("ranks", cluster.ranks, room.limits.ranks, "Use --target schedule or --target torch.")
+    room.require_ranks(cluster.ranks)
     return min(room.blocks, room.channels * room.limits.peers_per_channel)
 
 
@@ -189,7 +189,9 @@ class _Subject:
             )
         if limits.legacy and collective.kind is Kind.ALLTOALL and room.call.in_place:
             raise LimitError("msccl-legacy refuses all-to-all in place. Use --out-of-place.")
-        max_peers(self.cluster, room.call)
+        if limits.legacy and collective.kind.reduces and room.call.dtype.startswith("float8"):
+            raise LimitError("msccl-legacy cannot sum float8. Use another --dtype, or --target msccl.")
+        room.require_ranks(collective.ranks)
         room.require_chunks(collective.buffer_chunks)
         peers, transfers = self.busiest
         room.require("thread blocks per GPU", peers, room.blocks)

@@ -64,12 +64,8 @@ def outline(cluster: Cluster, schedule: Schedule) -> Outline:
     hop = np.searchsorted(kinds, link_kinds(cluster, chain.src, chain.dst))
     summed = (np.searchsorted(steps, chain.step) * len(kinds) + hop, chain.dst, chain.chunk)
     breaks = (_breaks(schedule.collective, moves, transfer, sliced) for sliced in (False, True))
-    counts = (
-        chunks,
-        *(np.bincount(transfer, each) for each in breaks),
-        np.bincount(pair)[pair],
-        carried[pair],
-    )
+    stretches = (np.bincount(transfer, each) for each in breaks)
+    counts = (chunks, *stretches, np.bincount(pair)[pair], carried[pair])
     columns = (
         _commonest(cells, cell, src),
         _commonest(cells, *(column[chain.reduces] for column in summed)),

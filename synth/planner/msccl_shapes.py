@@ -54,9 +54,10 @@ class Grid:
         return Grid(*(getattr(self, field.name)[rows] for field in fields(self)))
 
     def parameters(self, row: int, protocol: Protocol) -> Parameters:
-        numbers = [int(column[row]) for column in vars(self).values()]
-        values: list[Any] = [*numbers[:7], _SHARINGS[numbers[7]], *map(bool, numbers[8:])]
-        return Parameters(protocol, *values)
+        values: dict[str, Any] = {name: int(column[row]) for name, column in vars(self).items()}
+        values |= {name: bool(values[name]) for name in ("buffered", "packed", "helpers", "paced")}
+        values["sharing"] = _SHARINGS[values["sharing"]]
+        return Parameters(protocol, **values)
 
 
 @dataclass(frozen=True, eq=False)

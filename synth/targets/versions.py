@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from synth.arrays import Bools, Ints, runs
+from synth.arrays import Bools, Ints, random_words, runs
 from synth.collective import EVERY, Collective
 from synth.kinds import Kind
 from synth.schedule import Moves, Schedule
@@ -76,7 +76,7 @@ def _inputs(collective: Collective) -> tuple[Ints, Ints]:
 
 def _repeated_sums(moves: Moves, source: Ints, target: Ints, sums: Bools) -> Bools:
     """The sums whose contributions another sum has too, found by running the moves on random numbers."""
-    value = np.random.PCG64(0).random_raw(len(sums))
+    value = random_words(len(sums))
     for rows in runs(moves.step):
         made = target[rows]
         value[made] = np.where(moves.reduces[rows], value[made - 1], np.uint64(0))

@@ -98,6 +98,7 @@ def test_direct_alltoall_on_64_gpus_fits(target):
     [
         ("ndv4", 16, Kind.ALLTOALL, call_of(GIB), "thread blocks per GPU is 108 .* needs 127"),
         ("ndv4", 1, Kind.ALLTOALL, call_of(MIB, "msccl-legacy"), "all-to-all in place"),
+        ("ndv4", 1, Kind.ALLREDUCE, call_of(MIB, "msccl-legacy", dtype="float8_e4m3"), "cannot sum float8"),
         ("ndv4", 1, Kind.GATHER, call_of(MIB, "msccl-legacy"), "has no gather"),
         ("ndv4", 1, Kind.ALLREDUCE, call_of(MIB, "rccl", max_scratch_bytes=0), "scratch bytes is 0"),
         ("ndv4", 2, Kind.BROADCAST, call_of(MIB, protocol=Protocol.SIMPLE), "hangs on broadcast"),

@@ -15,6 +15,12 @@ if TYPE_CHECKING:
 FIFO_DEPTH = {Protocol.SIMPLE: 2, Protocol.LL: 8, Protocol.LL128: 8}
 """The transfers that a sender can leave unreceived on one connection."""
 
+# Under Simple a group of fused `re` adds dst last, so a sum's bits depend on two things that no step shows.
+GROUP_ENDS_AT = 16
+"""The loader ends a group at this `re` of each block, wherever in the group that is."""
+SHORT_PASS_BYTES = 544 * 8
+"""A pass over fewer elements than a block has threads adds dst first. This is that, for the widest type."""
+
 
 @dataclass(frozen=True)
 class Limits:

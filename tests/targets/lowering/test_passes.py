@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -189,3 +190,11 @@ def test_reduce_scatter_in_place_leaves_the_other_shares_alone():
 def test_a_refusal_names_its_limit(parameters, call, message):
     with pytest.raises(LimitError, match=message):
         lower(direct(Kind.REDUCESCATTER, 8), parameters, **call)
+
+
+@pytest.mark.parametrize(("seed", "target"), [(0, "msccl"), (33, "rccl"), (159, "rccl"), (531, "rccl")])
+def test_sums_keep_their_bits_where_the_runtime_would_regroup_them(seed, target):
+    """With these seeds a block's 16th `re` falls inside a pass, or short passes differ in their counts."""
+    rng = np.random.default_rng(seed)
+    schedule = random_schedule(rng, Kind.ALLREDUCE)
+    sound(schedule, replace(random_parameters(rng), protocol=Protocol.SIMPLE), target=target, per_node=3)

@@ -273,6 +273,41 @@ def test_the_order_of_sums():
     assert not findings(one_shot(lambda rank: swapped(rank).replace("; re s2", " !; re s2"), "Simple"))
 
 
+@pytest.mark.parametrize(("earlier", "differs"), [(14, False), (15, True), (16, False)])
+def test_the_loader_regroups_a_sum_at_the_16th_re_of_a_block(earlier, differs):
+    def sums(rank):
+        return "cpy s0 >s3; " + "re s0 >s3 !; " * earlier * (rank == 1) + "cpy s0 >o0; re s1 >o0; re s2 >o0"
+
+    assert ("order of sums: rank 1" in faults(one_shot(sums, "Simple"), same_bits=True)) == differs
+    assert not findings(one_shot(sums, "LL"))
+
+
+def test_ranks_must_end_their_groups_of_sums_alike():
+    def sums(rank):
+        ends = " !" * (rank == 1)
+        return f"cpy s0 >o0; re s1 >o0; re s2 >o0{ends}; re s3 >o0; re s4 >o0"
+
+    gpus = []
+    for rank in range(5):
+        peers = [peer for peer in range(5) if peer != rank]
+        steps = f"cpy i0 >s{rank}; nop @1.1; nop @2.1; nop @3.1; cpy s0 >s0 @4.1; {sums(rank)}"
+        gpus.append([(-1, -1, 0, steps), *((p, p, 0, f"s i0; r >s{p} !") for p in peers)])
+    assert "order of sums: rank 1" in faults(xml("allreduce", 1, gpus), same_bits=True)
+
+
+@pytest.mark.parametrize(("min_bytes", "differs"), [(0, True), (1 << 20, False)])
+def test_a_short_pass_adds_in_another_order_than_a_long_one(min_bytes, differs):
+    whole = "re s2 >o0 x2; re s4 >o0 x2"
+    halves = "re s2 >o0; re s4 >o0; re s3 >o1; re s5 >o1"
+    gpus = []
+    for rank in range(3):
+        steps = f"cpy i0 >s{2 * rank} x2; nop @1.1; cpy s0 >o0 x2 @2.1; {halves if rank else whole}"
+        talks = [(p, p, 0, f"s i0 x2; r >s{2 * p} x2 !") for p in range(3) if p != rank]
+        gpus.append([(-1, -1, 0, steps), *talks])
+    text = xml("allreduce", 2, gpus, minBytes=min_bytes)
+    assert [finding.check for finding in findings(text)] == ["order of sums"] * differs
+
+
 @pytest.mark.parametrize(
     "text", [ring_allreduce(3), allpairs_allreduce(3), round_trip_allreduce(3)], ids=range(3)
 )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from synth.arrays import Bools, Ints, group_rows, sort_order
+from synth.arrays import Bools, Ints, group_rows, random_words, sort_order
 from synth.targets.msccl.lowering.values import BUFFER_SPAN, LAND, RESTAGE, SCRATCH, STAGE, Values
 from synth.targets.msccl.program import NONE
 
@@ -100,7 +100,7 @@ def _stage(values: Values, messages: _Messages, staged: Bools, phase: int) -> Va
     if not staged.any():
         return values
     source = values.source[messages.row]
-    token = np.random.PCG64(0).random_raw(len(values))[source]
+    token = random_words(len(values))[source]
     content = np.unique(np.add.reduceat(token, np.flatnonzero(messages.first)), return_inverse=True)[1]
     row = messages.row[staged]
     first, copy = group_rows(content[messages.transfer[staged]], source[staged])

@@ -36,9 +36,7 @@ class Parameters:
     """Every combination gives a correct program, or a `LimitError`. They differ only in speed."""
 
     protocol: Protocol = Protocol.SIMPLE
-    slices: Annotated[int, Meta(ge=1, le=1 << 15)] = (
-        1  # each chunk is cut into this many, which run side by side or one behind the other
-    )
+    slices: Annotated[int, Meta(ge=1, le=1 << 15)] = 1  # of each chunk, side by side or one behind the other
     blocks: int = 0  # per rank, dealt out in proportion to load; never fewer than the connections need
     far_lanes: Positive = 32  # the most that a stage gets on the network, where more only queue at the NIC
     stages: Positive = 1  # the steps between two ranks form up to this many groups, on separate blocks
@@ -91,6 +89,9 @@ class Room:
                 f"The limit on {what} is {limit:.0f} for {self.call.target} here, "
                 f"and this plan needs {needed:.0f}. {remedy}"
             )
+
+    def require_ranks(self, ranks: int) -> None:
+        self.require("ranks", ranks, self.limits.ranks, "Use --target schedule or --target torch.")
 
     def require_chunks(self, chunks: int) -> None:
         """Refuse a chunk count that the runtime cannot address, or would not select at the call's size."""

@@ -9,13 +9,14 @@ import numpy as np
 from synth.arrays import Ints
 from synth.collective import Collective
 from synth.schedule import Schedule
+from synth.targets.call import Protocol
 from synth.targets.msccl.limits import size_ratio
 from synth.targets.msccl.lowering.lanes import Lanes, find_mates, find_stages, open_lanes
 from synth.targets.msccl.lowering.layout import Far, lay_out, pack
 from synth.targets.msccl.lowering.numbering import refined, renumbered
 from synth.targets.msccl.lowering.ordering import Ends, find_waits, fuse, order_ends
 from synth.targets.msccl.lowering.parameters import Parameters, Room
-from synth.targets.msccl.lowering.steps import Slicing, drop_unused_scratch, write_steps
+from synth.targets.msccl.lowering.steps import Slicing, drop_unused_scratch, sums_may_differ, write_steps
 from synth.targets.msccl.lowering.tasks import Runs, Tasks, cut_tasks, find_runs
 from synth.targets.msccl.lowering.timetable import make_timetable
 from synth.targets.msccl.lowering.values import add_buffered_sums, add_chained_sums, place
@@ -105,9 +106,12 @@ def _arrange(
         return idle, replace(Steps(*nothing), signals=np.zeros(0, bool)), scratch
     room.require_elements(int(np.bincount(tasks.receiver).max()) * parameters.slices, ranks)
     lanes, ends, waits = _spread(tasks, collective, far, parameters, room)
-    blocks = lanes.blocks
-    steps = write_steps(ends, tasks, waits, blocks, Slicing(parameters.thickness, collective.split, scratch))
-    return blocks, *drop_unused_scratch(steps, blocks, scratch * parameters.thickness.sum())
+    blocks, thickness = lanes.blocks, int(parameters.thickness.sum())
+    least_chunk_bytes = room.call.min_bytes // (collective.buffer_chunks * thickness)
+    at_risk = parameters.protocol is Protocol.SIMPLE and sums_may_differ(ends, tasks, least_chunk_bytes)
+    slicing = Slicing(parameters.thickness, collective.split, scratch)
+    steps = write_steps(ends, tasks, waits, blocks, slicing, unmerged=tasks.ordered & at_risk)
+    return blocks, *drop_unused_scratch(steps, blocks, scratch * thickness)
 
 
 def _spread(

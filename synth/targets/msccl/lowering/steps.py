@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from synth.arrays import Bools, Ints, positions_within
+from synth.targets.msccl.limits import GROUP_ENDS_AT, SHORT_PASS_BYTES
 from synth.targets.msccl.lowering.ordering import Ends
 from synth.targets.msccl.lowering.tasks import Tasks
 from synth.targets.msccl.lowering.values import BUFFER_SPAN, SCRATCH
@@ -33,10 +34,21 @@ class Slicing:
         return buffer * used, np.where(used, start + within * self.thickness[ends.slice], NONE)
 
 
+def sums_may_differ(ends: Ends, tasks: Tasks, least_chunk_bytes: int) -> bool:
+    """Whether under Simple the runtime might group a pass over an ordered sum differently on two ranks."""
+    joins = (tasks.ordered & ~tasks.leads)[ends.task]
+    if not joins.any():
+        return False
+    adds = np.flatnonzero(ends.op == Op.RE)
+    cut = adds[positions_within(np.bincount(ends.block[adds])) == GROUP_ENDS_AT]
+    counts_differ = np.ptp(tasks.count[ends.task[joins]]) > 0
+    return bool(joins[cut].any() or (counts_differ and least_chunk_bytes < SHORT_PASS_BYTES))
+
+
 def write_steps(
-    ends: Ends, tasks: Tasks, waits: tuple[Ints, Ints], blocks: Blocks, slicing: Slicing
+    ends: Ends, tasks: Tasks, waits: tuple[Ints, Ints], blocks: Blocks, slicing: Slicing, unmerged: Bools
 ) -> Steps:
-    """The steps, with a `nop` before each for every wait but its last."""
+    """The steps, with a `nop` before each for every wait but its last. `unmerged` tasks add on their own."""
     waiter, awaited = waits
     rows = np.maximum(np.bincount(waiter, minlength=len(ends)), 1)
     row = np.cumsum(rows) - 1
@@ -55,7 +67,7 @@ def write_steps(
     signals[awaited] = True
     # The loader would merge a pass with the next one over the same place. A signal keeps them apart.
     again = (ends.op[:-1] == Op.RE) & (ends.op[1:] == Op.RE) & (target[1][:-1] == target[1][1:])
-    signals[:-1] |= again & tasks.leads[ends.task[1:]]
+    signals[:-1] |= again & (tasks.leads | unmerged)[ends.task[1:]]
     wait_block, wait_step = np.full((2, len(block)), NONE, np.int16)
     waiting = row[waiter] - (np.searchsorted(waiter, waiter, "right") - 1 - np.arange(len(waiter)))
     wait_block[waiting] = blocks.id[ends.block[awaited]]

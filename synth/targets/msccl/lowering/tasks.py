@@ -33,6 +33,7 @@ class Tasks:
     count: Ints
     leads: Bools  # it is the first of its job
     passing: Bools  # what it writes is no output and is read only once
+    ordered: Bools  # it is an addition in a pass over a sum that other ranks form too
     waiter: Ints  # with `awaited`, pairs: the first task of a job, and a task whose result the job needs
     awaited: Ints
 
@@ -121,14 +122,11 @@ def cut_tasks(runs: Runs, most: int, most_summed: int) -> Tasks:
     task_of[runs.row] = np.repeat(np.argsort(order), count)
     head = head[order]
     leads = head.position == 0
-    leader = np.flatnonzero(leads)[np.cumsum(leads) - 1]
-    pairs = []
-    for operand in (values.source, values.onto, values.after):
-        waiter, awaited = leader[task_of[runs.row]], task_of[operand[runs.row]]
-        pair = (waiter * len(order) + awaited)[(awaited != NONE) & (awaited < waiter)]
-        pairs.append(pair[np.diff(pair, prepend=-1) != 0])
-    pair = np.sort(np.concatenate(pairs))
-    waiter, awaited = np.divmod(pair[np.diff(pair, prepend=-1) != 0], max(1, len(order)))
+    waiter, awaited = _needs(runs, task_of, leads)
+
+    def any_of(marked: Bools) -> Bools:
+        return np.bincount(task_of[runs.row], marked[runs.row], len(order)) > 0
+
     return Tasks(
         head.step,
         head.phase,
@@ -139,7 +137,21 @@ def cut_tasks(runs: Runs, most: int, most_summed: int) -> Tasks:
         target=head.address,
         count=count[order].astype(np.int32),
         leads=leads,
-        passing=np.bincount(task_of[runs.row], ~runs.passing[runs.row], len(order)) == 0,
-        waiter=waiter.astype(np.int32),
-        awaited=awaited.astype(np.int32),
+        passing=~any_of(~runs.passing),
+        ordered=any_of(values.ordered) & (head.phase >= SUM),
+        waiter=waiter,
+        awaited=awaited,
     )
+
+
+def _needs(runs: Runs, task_of: Ints, leads: Bools) -> tuple[Ints, Ints]:
+    """Sorted, distinct pairs: the first task of a job, and an earlier task that wrote what the job needs."""
+    values, leader = runs.values, np.flatnonzero(leads)[np.cumsum(leads) - 1]
+    pairs = []
+    for operand in (values.source, values.onto, values.after):
+        waiter, awaited = leader[task_of[runs.row]], task_of[operand[runs.row]]
+        pair = (waiter * len(leads) + awaited)[(awaited != NONE) & (awaited < waiter)]
+        pairs.append(pair[np.diff(pair, prepend=-1) != 0])
+    pair = np.sort(np.concatenate(pairs))
+    waiter, awaited = np.divmod(pair[np.diff(pair, prepend=-1) != 0], max(1, len(leads)))
+    return waiter.astype(np.int32), awaited.astype(np.int32)

@@ -41,6 +41,7 @@ class Values:
     source: Ints
     onto: Ints
     after: Ints  # the value that moved this address's earlier content away, or NONE
+    ordered: Bools  # it belongs to a sum that other ranks form too
 
     def __len__(self) -> int:
         return len(self.rank)
@@ -54,7 +55,9 @@ class Values:
 
     def but(self, **columns: Any) -> Values:
         """The same rows with other columns. A scalar fills its column."""
-        filled = {name: np.full(len(self), column, np.int32) for name, column in columns.items()}
+        filled: dict[str, Any] = {
+            name: np.full(len(self), column, np.int32) for name, column in columns.items()
+        }
         return replace(self, **filled)
 
     def setting(self, rows: Ints, new: Values) -> Values:
@@ -83,7 +86,6 @@ def place(versions: Versions, in_place: bool) -> tuple[Values, Ints]:
     address = np.where((home != NONE) & (versions.final | linear), home, address)
     address = np.where(initial, given, address).astype(np.int32)
     none = np.full(len(row), NONE, np.int32)
-    values = Values(versions.rank, versions.chunk, address, versions.step, none, none, none, none, none)
     source = none.copy()
     source[versions.target] = versions.source
 
@@ -94,7 +96,18 @@ def place(versions: Versions, in_place: bool) -> tuple[Values, Ints]:
     _, moved, writer = np.intersect1d(cell[inputs], cell[overwriting], True, return_indices=True)
     read_at, after = row.copy(), none.copy()
     read_at[inputs[moved]] = after[overwriting[writer]] = len(row) + np.arange(len(moved))
-    values = values.but(phase=SEND, position=0, source=np.where(initial, NONE, read_at[source]), after=after)
+    values = Values(
+        versions.rank,
+        versions.chunk,
+        address,
+        versions.step,
+        phase=np.full_like(row, SEND),
+        position=np.zeros_like(row),
+        source=np.where(initial, NONE, read_at[source]),
+        onto=none,
+        after=after,
+        ordered=versions.ordered,
+    )
     values += values.copies(inputs[moved])
     own = np.flatnonzero(initial & versions.final & (address != home))
     return values + values.copies(own).but(address=home[own], step=1, phase=LAND), read_at

@@ -11,7 +11,8 @@ from synth.arrays import Ints
 from synth.kinds import Kind
 from synth.targets.call import Finding, Protocol
 from synth.targets.fingerprints import Definition, Words, scramble
-from synth.targets.msccl.program import READS, WRITES, Buffer
+from synth.targets.msccl.limits import GROUP_ENDS_AT, SHORT_PASS_BYTES
+from synth.targets.msccl.program import READS, WRITES, Buffer, Op, Program
 from synth.targets.msccl.verifier.memory import Memory, buffer_lengths, fused
 
 _Add = Callable[[Ints, Words, Words], Words]
@@ -35,11 +36,7 @@ def check_order_of_sums(memory: Memory, same_bits: bool) -> list[Finding]:
     program = memory.program
     if program.kind is not Kind.ALLREDUCE:
         return []
-    # Under Simple a fused group adds dst last, so there dst and the first source do not commute.
-    joins = fused(program)
-    skew = np.uint64(1) + np.uint64(2) * (
-        (joins | np.roll(joins, -1)) & (program.protocol is Protocol.SIMPLE)
-    )
+    skew = (1 + 2 * _groupings(program)).astype(np.uint64)
 
     def add(rows: Ints, first: Words, second: Words) -> Words:
         return scramble(first + second * skew[rows].repeat(program.steps.count[rows]))
@@ -52,6 +49,17 @@ def check_order_of_sums(memory: Memory, same_bits: bool) -> list[Finding]:
             finding = _at_last_writer(memory, "order of sums", rank, int(differs.argmax()), problem)
             return [replace(finding, warning=not same_bits)]
     return []
+
+
+def _groupings(program: Program) -> Ints:
+    """Of each step: 0 if it adds in plain order, else a number for its place in a group that does not."""
+    steps = program.steps
+    sums_before = np.cumsum(steps.op == Op.RE) - (steps.op == Op.RE)
+    sums_before -= sums_before[program.first_step[steps.block]]
+    joins = fused(program) & (sums_before != GROUP_ENDS_AT) & (program.protocol is Protocol.SIMPLE)
+    place = np.where(joins, 2, np.roll(joins, -1))
+    count_matters = program.min_bytes < SHORT_PASS_BYTES * program.buffer_length
+    return place + 3 * (place > 0) * count_matters * steps.count
 
 
 def _definition(memory: Memory) -> Definition:

@@ -65,6 +65,5 @@ def _obstacle(program: Program, matching: Matching, outcome: Outcome, block: int
         return int(program.steps.block[releaser]), "waits for"
     if RECEIVES[program.steps.op[step]] and not outcome.in_flight[upstream]:
         return upstream, "expects a message from"
-    return int(
-        matching.downstream[block]
-    ), f"has filled its connection ({outcome.in_flight[block]} transfers) to"
+    downstream = int(matching.downstream[block])
+    return downstream, f"has filled its connection ({outcome.in_flight[block]} transfers) to"

@@ -41,16 +41,14 @@ class Memory:
     def rank_cells(self) -> int:
         steps, lengths = self.program.steps, buffer_lengths(self.program)
         # Scratch that nothing writes may be read, which is a fault, so reads count too.
-        ends = [
-            (offset.astype(np.int32) + steps.count)[used[steps.op] & (buffer == Buffer.SCRATCH)].max(
-                initial=0
-            )
-            for used, buffer, offset in (
-                (READS, steps.src_buffer, steps.src_offset),
-                (WRITES, steps.dst_buffer, steps.dst_offset),
-            )
-        ]
-        return int(max(ends)) + (max(lengths) if self.in_place else sum(lengths))
+        scratch = 0
+        for used, buffer, offset in (
+            (READS, steps.src_buffer, steps.src_offset),
+            (WRITES, steps.dst_buffer, steps.dst_offset),
+        ):
+            ends = (offset.astype(np.int32) + steps.count)[used[steps.op] & (buffer == Buffer.SCRATCH)]
+            scratch = max(scratch, int(ends.max(initial=0)))
+        return scratch + (max(lengths) if self.in_place else sum(lengths))
 
     @property
     def buffer_cells(self) -> int:
