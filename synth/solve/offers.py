@@ -47,11 +47,11 @@ def repaired(offer: Offer, router: Router, request: Request) -> Iterator[Offer]:
     routes = routing.routes
     if router.root is None:
         routes = for_subgroup(routes, routing.symmetry, network.symmetry)
-    best_us = np.inf
+    name, best_us = routing.name.removesuffix("-repaired") + "-repaired", np.inf
     for split in (split for split in request.splits if split % offer.split == 0):
         finer = routes[np.repeat(np.arange(len(routes)), split // offer.split)]
         whole = Pool.whole(network, mended(network, finer, router.cut_us * split))
-        result = Offer.of(f"{routing.name}-repaired", whole, split, size)
+        result = Offer.of(name, whole, split, size)
         if not router.within_reach(result, router.cut_us, size):
             result = min(result, router.polished(result, router.cut_us, size, _MAX_STALLS), key=_time_us)
         yield result

@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import islice
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -94,7 +93,9 @@ class Solver:
         if self.kind is Kind.ALLREDUCE:
             dealt = derived.for_allreduce(offers, self._router, share_bytes, fits, self._any_split)
             offers = _ranked(list(dealt), request)
-        schedules = [each for offer in _affordable(offers) for each in self._ordered(offer.routing)]
+        count = max(2, min(10, _OFFERED_HOPS // (4 * len(offers[0].routing.routes.hops.src))))
+        affordable = offers[:count] if self._relaxed is self._router else _varied(offers, count)
+        schedules = [each for offer in affordable for each in self._ordered(offer.routing)]
         others = [each for each in self._others(request, offers, fits) if fits(each.collective.buffer_chunks)]
         return self._within_sketch(schedules + [each for each in others if self._is_reachable(each)])
 
@@ -213,7 +214,7 @@ class Solver:
             offers = self._offers_of(self._router, request) if self._solves_directly else []
             if self._relaxed is not self._router:
                 count = max(1, min(3, _OFFERED_HOPS // self.cluster.ranks**2))
-                for offer in _ranked(self._offers_of(self._relaxed, request), request)[:count]:
+                for offer in _varied(_ranked(self._offers_of(self._relaxed, request), request), count):
                     if not offers or not self.stop.due():
                         offers += derived.repaired(offer, self._router, request)
             self._offers[request] = _ranked(offers, request)
@@ -286,7 +287,8 @@ def _ranked(offers: list[Offer], request: Request) -> list[Offer]:
     return [offer for place, offer in enumerate(ranked) if not any(map(offer.is_outdone_by, ranked[:place]))]
 
 
-def _affordable(offers: list[Offer]) -> Iterator[Offer]:
-    """The first few: fewer where each is large."""
-    hops = len(offers[0].routing.routes.hops.src)
-    return islice(offers, max(2, min(10, _OFFERED_HOPS // (4 * hops))))
+def _varied(ranked: list[Offer], count: int) -> list[Offer]:
+    """The first few, of at least two families if they are three or more: repair suits some better."""
+    first, family = ranked[:count], ranked[0].routing.name
+    other = next((offer for offer in ranked if offer.routing.name != family), None)
+    return first if count < 3 or other is None or other in first else [*first[:-1], other]
