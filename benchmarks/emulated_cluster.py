@@ -269,6 +269,11 @@ def row(everywhere: Everywhere, cluster: Path, collective: str, size_bytes: int,
     )
 
 
+def stop(*_: object) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a second signal must not cut the cleaning up short
+    sys.exit("Stopped.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--mbit", type=float, default=32, help="rate of a link between nodes (32)")
@@ -278,7 +283,7 @@ def main() -> None:
     options = parser.parse_args()
     if sys.platform != "linux" or not (shutil.which("ip") and shutil.which("tc")):
         sys.exit("This benchmark needs Linux, with ip and tc from iproute2.")
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))
+    signal.signal(signal.SIGTERM, stop)
     leave_the_network()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["SYNTH_CACHE_DIR"] = folder
