@@ -178,6 +178,8 @@ def _rings(cluster: Cluster, members: Ints, weakest: int) -> tuple[int, float, f
     senders = members if len(members) <= _LISTED_RANKS else np.array([weakest])
     paths = _between(cluster, senders, members)
     usable = _nearest(paths, len(senders))
+    if not len(usable):
+        return LinkKind.NVLINK, 0.0, 0.0
     kind = int(paths.kind[usable].max())
     rates_gbs = _fill(_link_gbs(cluster, kind), paths.shares, usable).reshape(len(senders), -1)
     near_gbs = _least_cut(rates_gbs) if len(senders) > 1 else float(rates_gbs.sum())

@@ -129,6 +129,8 @@ def parse_algorithm(name: str) -> str:
 def _algorithms(cluster: Cluster, outline: Outline, kind: Kind) -> list[str]:
     if kind in DIRECT_KINDS:
         return ["p2p"] if outline.direct_gbs else []
+    if not outline.near_gbs or (outline.domains > 1 and not outline.far_gbs):  # no ring closes
+        return []
     in_switch = bool(cluster.constant("nccl.nvls")) and cluster.has_nvswitch and outline.per_domain > 2
     offered = {
         "ring": True,

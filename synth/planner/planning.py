@@ -135,7 +135,7 @@ def _searched(search: Search, call: Call, algorithm: Source | None) -> Plan:
             winner = _priced_as_pinned(cluster, call, winner)
         except LimitError as error:
             warnings.append(f"{error} The prediction assumes that they are spread evenly.")
-    baseline = stock_curve(cluster, solver.kind)
+    baseline = stock_curve(cluster, solver.kind, root=solver.root)
     return plan_of(
         cluster,
         call,

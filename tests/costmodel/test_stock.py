@@ -126,3 +126,9 @@ def test_a_gather_waits_only_for_nics_on_the_rail_of_its_root(nodes):
 
 def test_ll128_needs_nvlink_and_a_gpu_known_for_it():
     assert [ll128_is_safe(synth.cluster(name)) for name in ("ndv4", "ncv4", "mi300x")] == [True, False, False]
+
+
+@pytest.mark.parametrize("kind", EVEN_KINDS)
+def test_a_node_whose_ranks_have_no_link_between_them_has_no_rings(kind):
+    cluster = synth.cluster("mi250", nodes=3, ranks="10,15,16,20,34,35,41,43")
+    assert stock_curve(cluster, kind) is None
