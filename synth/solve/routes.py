@@ -39,8 +39,8 @@ class Hops:
 
 
 @dataclass(frozen=True, eq=False)
-class Trees:
-    """`ranks[route, rank]` is the rank's parent in a spanning tree, or NO_PARENT at the origin."""
+class _Rows:
+    """One row of ranks for each route."""
 
     ranks: Ints
 
@@ -49,6 +49,11 @@ class Trees:
 
     def __getitem__(self, routes: Ints | Bools) -> Self:
         return type(self)(self.ranks[routes])
+
+
+@dataclass(frozen=True, eq=False)
+class Trees(_Rows):
+    """`ranks[route, rank]` is the rank's parent in a spanning tree, or NO_PARENT at the origin."""
 
     @classmethod
     def join(cls, parts: Sequence[Routes]) -> Self:
@@ -83,16 +88,8 @@ class Trees:
 
 
 @dataclass(frozen=True, eq=False)
-class Paths:
+class Paths(_Rows):
     """`ranks[route]` lists the stops from origin to destination. The destination repeats to fill the row."""
-
-    ranks: Ints
-
-    def __len__(self) -> int:
-        return len(self.ranks)
-
-    def __getitem__(self, routes: Ints | Bools) -> Self:
-        return type(self)(self.ranks[routes])
 
     @classmethod
     def through(cls, stops: Ints) -> Self:
