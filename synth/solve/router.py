@@ -27,6 +27,7 @@ _PRICING_WORK = 1 << 14  # origins times edges, up to which the LP gets all its 
 _FLAT_RANKS = 64  # a hierarchy with more ranks is solved level by level only
 _MAX_DEMANDS = 1100  # beyond, paths are bundled by origin
 _MAX_POLISHED_HOPS = 1 << 16
+_MAX_RESOURCES = 1 << 14  # for polishing, each of whose tries weighs them all
 _PATIENCE = 8  # splits are tried until they are this many times finer than the last that gained
 
 
@@ -117,7 +118,7 @@ class Router:
         name = "tree-packing" if self.traffic.multicast else "multipath"
         offer = Offer.of(name, Pool.whole(self.network, routes), split, size)
         yield offer
-        is_small = len(routes.hops.src) <= _MAX_POLISHED_HOPS
+        is_small = len(routes.hops.src) <= _MAX_POLISHED_HOPS and self.network.resources <= _MAX_RESOURCES
         if is_small and not self.within_reach(offer, packing.busiest_us, size):
             yield self.polished(offer, packing.busiest_us, size)
 
