@@ -18,10 +18,10 @@ from synth.topology.model import Cluster
 from synth.torch.agreement import Peers
 from synth.torch.choice import Choice
 from synth.torch.executor import execute, is_plain, scratch_bytes
-from synth.torch.lane import Lane
 from synth.torch.reduction import Reduction
 from synth.torch.settings import Settings, cluster_of_group
 from synth.torch.stock import Splits, call_stock
+from synth.torch.worker import Worker
 from synth.units import format_size
 
 _MAX_REMEMBERED_CALLS = 4096
@@ -52,7 +52,7 @@ class Prepared:
 class Session:
     """It holds no reference to its group, and goes with it."""
 
-    lanes: dict[torch.device, Lane] = field(default_factory=dict)
+    workers: dict[torch.device, Worker] = field(default_factory=dict)
     agreed: dict[object, Prepared | None] = field(default_factory=dict)
     last_run: Run | None = None
 
@@ -65,10 +65,10 @@ class Session:
             self.agreed[key] = agree()
         return self.agreed[key]
 
-    def lane(self, device: torch.device) -> Lane:
-        if device not in self.lanes:
-            self.lanes[device] = Lane(device)
-        return self.lanes[device]
+    def worker(self, device: torch.device) -> Worker:
+        if device not in self.workers:
+            self.workers[device] = Worker(device)
+        return self.workers[device]
 
     def prepare(
         self, peers: Peers, kind: Kind, size_bytes: int, choice: Choice, splits: Splits | None = None
@@ -77,7 +77,7 @@ class Session:
         if choice.schedule is None:
             return Prepared(Run(str(kind), size_bytes, "torch", 1, 0, None), None, splits)
         program = rank_program(choice.schedule, peers.rank, size_bytes, choice.pace)
-        self.lane(peers.device).reserve(scratch_bytes(program))
+        self.worker(peers.device).reserve(scratch_bytes(program))
         algorithm, slices = choice.schedule.algorithm, choice.pace.slices
         return Prepared(
             Run(str(kind), size_bytes, algorithm, slices, len(program.stages), choice.time_us), program
@@ -92,15 +92,19 @@ class Session:
         reduction: Reduction | None,
         async_op: bool,
     ) -> dist.Work | None:
-        self.last_run, program, lane = prepared.run, prepared.program, self.lane(peers.device)
+        self.last_run, program, worker = prepared.run, prepared.program, self.worker(peers.device)
         if program is None:
+            if not async_op:
+                worker.join()  # calls keep their order, whichever of them get a schedule
             call = Kind(prepared.run.collective), output, input, reduction, prepared.splits, peers
             if is_plain(output) and not (async_op and output.is_cuda):
                 return call_stock(*call, async_op=async_op)
-            work = lane.submit(lambda _: call_stock(*call, async_op=False), output, input, threaded=False)
+            work = worker.submit(lambda _: call_stock(*call, async_op=False), output, input, threaded=False)
         else:
             arguments = program, output, input, reduction, peers.group
-            work = lane.submit(lambda scratch: execute(*arguments, scratch), output, input, threaded=async_op)
+            work = worker.submit(
+                lambda scratch: execute(*arguments, scratch), output, input, threaded=async_op
+            )
         if async_op:
             return work
         work.wait()

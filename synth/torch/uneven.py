@@ -99,11 +99,11 @@ def start_uneven(
     with peers.agreeing() as claim:
         require_alike(output, input)
         _require_arrivals(output, output_rows, splits[0])
-        choice = Choice()
+        choice, claim.text = Choice(), f"{Kind.ALLTOALLV} of {input.dtype}"
         if traffic.plan is not None:
             exchange, pace = traffic.plan
             choice = Choice(exchange.schedule(peers.rank), pace)
-            claim.text = f"{Kind.ALLTOALLV} with plan {digest(exchange.fingerprint())}, {pace}"
+            claim.text += f" with plan {digest(exchange.fingerprint())}, {pace}"
         prepared = session.prepare(peers, Kind.ALLTOALLV, input.nbytes, choice, splits)
     session.once((Kind.ALLTOALLV, prepared.run.algorithm), lambda: announce(prepared.run, peers))
     return session.start(peers, prepared, output, input, None, async_op)

@@ -75,6 +75,21 @@ def test_even_splits_have_first_and_second_derivatives(job, tmp_path):
     job(_even_gradients, write_cluster(tmp_path, "rail-only"))
 
 
+def _slices_of_one_buffer(rank, cluster):
+    put_in_effect(cluster, force=True)
+    buffer = torch.empty(3 * RANKS)
+    for rows in (1, 3, 2):
+        tokens = numbers(rank, (rows * RANKS,), torch.float32).requires_grad_()
+        output = buffer.detach()[: len(tokens)]
+        synth.torch.all_to_all_single(output, tokens.exp(), None, [rows] * RANKS)
+        output.sum().backward()
+        torch.testing.assert_close(tokens.grad, tokens.exp())
+
+
+def test_slices_of_one_buffer_serve_step_after_step(job, tmp_path):
+    job(_slices_of_one_buffer, write_cluster(tmp_path, "healthy"))
+
+
 def _wrong_counts(rank, cluster):
     put_in_effect(cluster, force=True)
     right, data = [1] * RANKS, torch.ones(RANKS)
@@ -83,6 +98,7 @@ def _wrong_counts(rank, cluster):
         (torch.ones(RANKS), data, [2, 0, *right[2:]], right),
         (torch.ones(RANKS + 1), data, None, right),
         (torch.ones(RANKS), data, right, [-1, 3, *right[2:]]),
+        (None, data.int(), right, right),
     )
     calls = [case if rank == 6 else (torch.ones(RANKS), data, right, right) for case in cases]
     return [str(error_of(synth.torch.all_to_all_single, *call)) for call in calls]
@@ -91,7 +107,7 @@ def _wrong_counts(rank, cluster):
 def test_wrong_counts_on_one_rank_are_an_error_on_all(job, tmp_path):
     causes = "disagree", "expects 8 bytes from rank 0, which sends 4", "holds 36 bytes, but 32", "do not fit"
     for messages in job(_wrong_counts, write_cluster(tmp_path, "healthy")):
-        for cause, message in zip(causes, messages, strict=True):
+        for cause, message in zip((*causes, "of torch.int32"), messages, strict=True):
             assert cause in message
 
 

@@ -190,14 +190,28 @@ def _many_at_once(rank, plans):
         assert torch.equal(tensor, sum(numbers(other, (count,)) for other in range(RANKS)))
     assert own.tolist() == [RANKS] * 3
 
-    lane = synth.torch.session.session_of(dist.group.WORLD).lane(torch.device("cpu"))
-    scratch = lane.scratch
+    worker = synth.torch.session.session_of(dist.group.WORLD).worker(torch.device("cpu"))
+    scratch = worker.scratch
     assert synth.torch.all_reduce(numbers(rank, (60_000,))) is None
-    assert lane.scratch is scratch
+    assert worker.scratch is scratch
 
 
 def test_asynchronous_calls_mix_with_others_and_share_their_scratch(job):
     job(_many_at_once, baselines("ring"))
+
+
+def _ours_then_torchs(rank, plan):
+    synth.torch.configure(plans=[plan], slices=8)
+    for _ in range(2):  # the second time, no conferring holds the ranks back
+        data, gathered = torch.ones(5000), torch.empty(RANKS * 5000)
+        synth.torch.all_reduce(data, async_op=True)
+        synth.torch.all_gather_into_tensor(gathered, data)
+        assert synth.torch.last_run().algorithm == "torch"
+        assert (gathered == RANKS).all()
+
+
+def test_a_blocking_call_that_torch_serves_follows_an_earlier_schedule(job):
+    job(_ours_then_torchs, baseline("ring", "allreduce"))
 
 
 def _rooted(rank, files, root):

@@ -57,7 +57,7 @@ class Pending(dist.Work):
         return [self._output]
 
 
-class Lane:
+class Worker:
     """Jobs run in the order given, so they can share one scratch buffer, which only ever grows."""
 
     def __init__(self, device: torch.device) -> None:
@@ -83,8 +83,14 @@ class Lane:
             self._thread.submit(pending.settle, lambda: job(scratch))
             self._last = pending
         else:
-            if self._last is not None:
-                self._last.wait()
-                self._last = None
+            self.join()
             pending.settle(lambda: job(scratch))
         return pending
+
+    def join(self) -> None:
+        """What the caller does next follows all jobs so far. On CUDA, only its stream waits."""
+        if self._stream is not None:
+            torch.cuda.current_stream(self.scratch.device).wait_stream(self._stream)
+        elif self._last is not None:
+            self._last.wait()
+            self._last = None
