@@ -41,6 +41,7 @@ def saved(tmp_path):
         "from,gpu2,gpu0,gpu1,Total\ngpu1,1234567,4,0,9\ngpu0,3,0,1200,9\ngpu2,0,7,8,9\nTotal,1,1,1,3",
         "# bytes\n0.0e+00  1.2e+03 3.0\n 4 0 1234567\n7 8 0\n",
         "r0,r1,r2,rank,note\n7,8,0,2,x\n0,1200,3,0,\n4,0,1234567,1,y",
+        "src/dst,8,9,10\n8,0,1200,3\n9,4,0,1234567\n10,7,8,0",
         json.dumps(MATRIX),
         json.dumps({"layer": 3, "counts": MATRIX}),
         npy(np.array(MATRIX, ">u4")),
@@ -67,6 +68,7 @@ def test_every_form_reads_like_the_clean_one(saved, content):
         (CLEAN.replace("7,8", "#N/A,8"), "row 3, column 1: '#N/A' is not a count"),
         (CLEAN.replace("8", "#N/A"), "row 3, column 2: '#N/A' is not a count"),
         (CLEAN.replace(",", ";").replace("1200", "1.000"), "row 1, column 2: '1.000' may be fractional"),
+        (CLEAN.replace("567", "567,9"), "row 2, column 4: the row is longer"),
         (CLEAN + "1,2,3\n", "4 rows and 3 columns, but the cluster has 3 ranks"),
         ("1,2\n3,4\n5,6", "--token-bytes"),
         ("[[0, 1, 2], [3, 4], [5, 6, 7]]", "row 2, column 3: the count is missing"),
@@ -83,6 +85,11 @@ def test_every_form_reads_like_the_clean_one(saved, content):
 def test_a_wrong_count_is_refused_with_its_place(saved, content, message):
     with pytest.raises(InputError, match=message):
         read_traffic(saved(content), 3)
+
+
+def test_a_column_of_senders_is_no_expert_however_they_are_numbered(saved):
+    counts, _ = read_traffic(saved("rank,code,maths,law,art\n8,1,2,4,8\n9,16,32,64,128"), 2, 1)
+    assert counts.tolist() == [[3, 12], [48, 192]]
 
 
 def test_the_unit_never_cuts_an_element_and_never_prevents_spreading():

@@ -17,6 +17,7 @@ _DELIMITERS = {"\t": 12, ";": 11, "|": 10, ",": 9, " ": 8}  # the weight of a li
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,'\u2019_ \u00a0\u202f])\d{3}(?:\1\d{3})*(?!\1)(?:[.,]0{1,2})?")
 _DECIMAL = re.compile(r"[-+]?(?:\d{1,30}[.,]?\d{0,30}|[.,]\d{1,30})(?:[eE][-+]?\d{1,3})?")
 _NUMBER_LIKE = re.compile(r"[-+\u2212(]?[\d.,'\u2019_ \u00a0\u202f]+(?:[eE][-+]?\d+)?\)?")
+_SENDER = re.compile(r"(rank|gpu|src|source|sender|from)([\W_]+(rank|id|dst|to|experts?))?", re.IGNORECASE)
 _TOTAL = re.compile(r"(grand |row |column )?(totals?|sum|all)\W?", re.IGNORECASE)
 
 
@@ -100,15 +101,18 @@ def counts_in(sheet: Sheet, ranks: int, square: bool) -> list[list[int]]:
         columns.pop()
     if not rows:
         raise InputError(f"{sheet.source} has no counts. Write one row of numbers for each rank.")
+    if square and len(columns) > ranks and not (header and header[-1]):
+        _refuse_stray_cells(sheet, columns[-1])
     if header and not header[-1] and (square or not any(is_number(sheet.rows[row][0]) for row in rows)):
         header = ["", *header[:-1]]  # R and pandas can leave the corner out
     odd = _oddly_named(header[: len(columns)])
+    titled = 0 in odd or bool(header and _SENDER.fullmatch(header[0]))
     for column in dict.fromkeys([0, *odd]):
         cells = [sheet.rows[row][column] for row in rows]
         if column:
             labels = not any(map(is_number, cells)) or _counts_up(cells)
         else:
-            labels = _are_labels(cells, header, 0 in odd, len(columns), ranks, square)
+            labels = _are_labels(cells, header, titled, len(columns), ranks, square)
         if labels and len(columns) > 1:
             columns.remove(column)
             rows = _in_order(rows, cells)
@@ -119,6 +123,16 @@ def counts_in(sheet: Sheet, ranks: int, square: bool) -> list[list[int]]:
 
 def is_number(cell: str) -> bool:
     return bool(_NUMBER_LIKE.fullmatch(cell))
+
+
+def _refuse_stray_cells(sheet: Sheet, column: int) -> None:
+    """Where only a few rows reach the last column, they are too long, not the others too short."""
+    long = [line for line, row in zip(sheet.lines, sheet.rows, strict=True) if row[column]]
+    if long and 2 * len(long) < len(sheet.rows):
+        raise InputError(
+            f"{sheet.source}, row {long[0]}, column {sheet.first_column + column}: the row is longer than "
+            "the others. Write one count for each rank."
+        )
 
 
 def _filled_ends(row: list[str]) -> tuple[int, int]:
@@ -133,7 +147,8 @@ def _is_total(label: str) -> bool:
 def _is_header(row: list[str], spare_row: bool) -> bool:
     names = [cell for cell in row if cell and not _is_total(cell)]
     numbered = names[bool(names) and not is_number(names[0]) :]
-    return not any(map(is_number, row)) or (spare_row and _counts_up(numbered))
+    titled = bool(_SENDER.fullmatch(row[0]))
+    return not any(map(is_number, row)) or (spare_row and (titled or _counts_up(numbered)))
 
 
 def _oddly_named(header: list[str]) -> list[int]:
@@ -146,15 +161,15 @@ def _oddly_named(header: list[str]) -> list[int]:
 
 
 def _are_labels(
-    cells: list[str], header: list[str], odd: bool, columns: int, ranks: int, square: bool
+    cells: list[str], header: list[str], titled: bool, columns: int, ranks: int, square: bool
 ) -> bool:
-    """Whether the first column names the rows."""
+    """Whether the first column names the rows. `titled`: its header sets it apart from the others."""
     if any(cells) and not any(map(is_number, cells)):
         return True
     if square:
-        return columns == ranks + 1 and (odd or _counts_up(cells))
+        return columns == ranks + 1 and (titled or _counts_up(cells))
     if header:
-        return odd or (_counts_up(cells) and not re.search(r"\d", header[0]))
+        return titled or (_counts_up(cells) and not re.search(r"\d", header[0]))
     return _counts_up(cells) and cells == sorted(cells, key=int) and columns % ranks == 1
 
 

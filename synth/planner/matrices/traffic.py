@@ -57,9 +57,7 @@ def read_traffic(
 def _load(table: Table, what: str) -> tuple[str, Any]:
     """A name for messages, and a `Sheet`, an array or JSON's types."""
     if not isinstance(table, str | os.PathLike):
-        return what, table.tolist() if hasattr(table, "tolist") and not isinstance(
-            table, np.ndarray
-        ) else table
+        return what, table if isinstance(table, np.ndarray) else _plain(table, depth=0)
     name, content = str(table), read_bytes(table, _MAX_FILE_BYTES)
     if content.startswith(b"\x93NUMPY"):
         return name, _npy(name, content)
