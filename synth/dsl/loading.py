@@ -48,6 +48,7 @@ def load(source: Source, cluster: Cluster, collective: str, root: int = 0) -> Sc
 
 
 def _function_in(path: StrPath, kind: Kind) -> Any:
+    # Not "__main__", so a script's own block stays out; but a loaded module's name, which dataclasses need.
     names: dict[str, Any] = {"__name__": "builtins", "__file__": str(path)}
     exec(compile(read_text(path, 1 << 20), str(path), "exec", dont_inherit=True), names)
     for name, function in names.items():

@@ -140,7 +140,7 @@ def _findings(plan: ExecutionPlan, cluster: Cluster, call: Call) -> list[Finding
     warnings = [UNCALIBRATED]
     if call.dtype not in limits.SUMMED_TYPES:
         warnings.append(f"The executor has no kernel for {call.dtype}. Pass the buffers to it as uint8.")
-    if plan.gpus[0].peers("port") and cluster.nics_per_node != cluster.gpus_per_node:
+    if any(gpu.peers("port") for gpu in plan.gpus) and cluster.nics_per_node != cluster.gpus_per_node:
         warnings.append(
             "The executor gives GPU k of a node its NIC k, but these nodes have no NIC for each GPU."
         )
