@@ -6,13 +6,28 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click
+from click.shell_completion import CompletionItem
 
+from synth.kinds import Kind
 from synth.targets.call import TARGETS
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
-cluster = click.argument("cluster")
-collective = click.argument("collective")
+
+def _clusters(_context: click.Context, _parameter: click.Parameter, typed: str) -> list[CompletionItem]:
+    """Catalogue names that start so, or else files."""
+    from synth.topology.catalogue import names
+
+    matches = [CompletionItem(name) for name in names() if name.startswith(typed.lower())]
+    return matches or [CompletionItem(typed, type="file")]
+
+
+def _collectives(_context: click.Context, _parameter: click.Parameter, typed: str) -> list[str]:
+    return [kind.value for kind in Kind if kind.startswith(typed.lower())]
+
+
+cluster = click.argument("cluster", shell_complete=_clusters)
+collective = click.argument("collective", shell_complete=_collectives)
 nodes = click.option(
     "--nodes", type=int, metavar="N", help="Number of nodes.  [default: the cluster's, or 1]"
 )

@@ -112,12 +112,6 @@ def stock_curve(
     return options.curve(cluster, launch) if options else None
 
 
-def stock_choice(cluster: Cluster, kind: Kind, size_bytes: int) -> tuple[str, Protocol] | None:
-    """The algorithm and protocol that the library picks when left alone."""
-    options = stock(cluster, kind)
-    return options.choice(cluster, size_bytes) if options else None
-
-
 def parse_algorithm(name: str) -> str:
     """One of `ALGORITHMS`. Case, `_` and `-` do not matter."""
     known = {algorithm.replace("_", ""): algorithm for algorithm in ALGORITHMS}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from synth import dsl
 from synth.costmodel.stock import stock_curve
@@ -66,26 +66,17 @@ def plan(
     machine, kind = loading.cluster(cluster, nodes=nodes, fabric=fabric, ranks=ranks), Kind.parse(collective)
     machine = machine.ideal() if ideal else machine
     max_scratch_bytes = None if max_scratch is None else parse_size(max_scratch, allow_zero=True)
+    uneven: dict[str, Any] = {
+        "matrix": matrix,
+        "token_bytes": token_bytes,
+        "expert_placement": expert_placement,
+    }
     if kind is Kind.ALLTOALLV:
         _refuse(kind, size=size, root=root, algorithm=algorithm, protocol=protocol, sketch=sketch)
         _refuse(kind, min_size=min_size, max_size=max_size, in_place=in_place or None)
-        return plan_uneven(
-            machine,
-            matrix,
-            target=checked_target(machine, target or "torch"),
-            token_bytes=token_bytes,
-            expert_placement=expert_placement,
-            combine=combine,
-            max_scratch_bytes=max_scratch_bytes,
-            effort=Effort.named(effort).name,
-        )
-    _refuse(
-        kind,
-        matrix=matrix,
-        token_bytes=token_bytes,
-        expert_placement=expert_placement,
-        combine=combine or None,
-    )
+        uneven |= {"target": checked_target(machine, target or "torch"), "effort": Effort.named(effort).name}
+        return plan_uneven(machine, combine=combine, max_scratch_bytes=max_scratch_bytes, **uneven)
+    _refuse(kind, combine=combine or None, **uneven)
     call = Call(
         checked_target(machine, target),
         *_sizes(machine, kind, parse_dtype(dtype), size, min_size, max_size),

@@ -3,7 +3,7 @@ import pytest
 
 import synth
 from synth.costmodel.rates import ll128_is_safe
-from synth.costmodel.stock import stock_choice, stock_curve
+from synth.costmodel.stock import stock, stock_curve
 from synth.files import data_folder
 from synth.kinds import Kind
 from synth.solve.bound import bound
@@ -61,13 +61,13 @@ def test_it_is_no_straw_man(kind, fabric):
 def test_it_chooses_as_nccl_does(name, nodes, kind, size, choice):
     cluster = synth.cluster(name, nodes=nodes)
     forced = stock_curve(cluster, Kind(kind), algorithm=choice[0], protocol=Protocol(choice[1]))
-    assert stock_choice(cluster, Kind(kind), size) == choice
+    assert stock(cluster, Kind(kind)).choice(cluster, size) == choice
     assert stock_curve(cluster, Kind(kind)).time_us(size) == forced.time_us(size)
 
 
 def test_pat_serves_one_rank_per_node():
     cluster = synth.cluster("ndv5", nodes=64, ranks=range(0, 512, 8))
-    assert stock_choice(cluster, Kind.ALLGATHER, 1 << 20)[0] == "pat"
+    assert stock(cluster, Kind.ALLGATHER).choice(cluster, 1 << 20)[0] == "pat"
     assert stock_curve(synth.cluster("ndv5", nodes=2), Kind.ALLGATHER, algorithm="pat") is None
 
 
