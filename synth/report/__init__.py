@@ -5,4 +5,4 @@ from importlib.util import find_spec
 from synth.errors import InputError
 
 if find_spec("matplotlib") is None:
-    raise InputError("A report needs matplotlib. Install it with: pip install 'collective-synth[report]'")
+    raise InputError("A report needs matplotlib. Install it, or synth's extra `report`.")

@@ -164,4 +164,4 @@ def test_without_matplotlib_the_error_names_the_extra(tmp_path):
     command = [sys.executable, "-c", script, "report", "ndv4", "-o", tmp_path / "report.html"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert result.returncode == 2
-    assert "collective-synth[report]" in result.stderr
+    assert "extra `report`" in result.stderr
