@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     help="COLLECTIVE[:SIZE[:CALLS]],...  [default: allgather, reducescatter, allreduce, alltoall]",
 )
 @options.size(
-    multiple=True, help="A size for the collectives that the mix gives none.  [default: 16MB and 1GB]"
+    multiple=True, help="For entries of the mix without a size. May be repeated.  [default: 16MB and 1GB]"
 )
 @click.option(
     "--target",

@@ -36,7 +36,7 @@ def command() -> None:
 def plan(
     cluster: str, nodes: int | None, fabric: str | None, ranks: str | None, output: str | None, as_json: bool
 ) -> None:
-    """Rounds of pair tests that share no link and cover every NIC.
+    """Plan rounds of pair tests that share no link and cover every NIC.
 
     Under pinned routing they cover every uplink too. Otherwise a test can only name the leaf.
 
@@ -91,7 +91,7 @@ def judge(
     output: str | None,
     as_json: bool,
 ) -> None:
-    """Good and bad nodes, NICs and links, from the results of `probe plan`'s tests.
+    """Name good and bad nodes, NICs and links from the tests' results.
 
     RESULTS is CSV with the columns `test` and `measured_gbs`. Give the cluster that the tests were made for.
 
