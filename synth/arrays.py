@@ -11,6 +11,8 @@ Ints = NDArray[np.integer[Any]]
 Floats = NDArray[np.floating[Any]]
 Bools = NDArray[np.bool_]
 
+_LONG = 1000  # rows, from which the shortcuts below pay
+
 
 def row_keys(*columns: Ints | Bools) -> Ints:
     """One integer per row, which sorts and compares as the row does, first column first."""
@@ -23,19 +25,36 @@ def row_keys(*columns: Ints | Bools) -> Ints:
         width = int(column.max()) - low + 1
         if span * width >= 1 << 62:
             keys, span = np.unique(keys, return_inverse=True)[1], len(keys)
-        keys, span = keys * width + (column.astype(np.int64) - low), span * width
+        keys *= width
+        keys += np.subtract(column, low, dtype=np.int64, casting="unsafe")
+        span *= width
     return keys
 
 
 def sort_order(*columns: Ints | Bools) -> Ints:
     """The stable order that sorts rows, first column first."""
-    return np.argsort(row_keys(*columns), kind="stable")
+    keys = row_keys(*columns)
+    bits = len(keys).bit_length()
+    if len(keys) < _LONG or int(keys.max()).bit_length() + bits > 62:
+        return np.argsort(keys, kind="stable")
+    keys <<= bits  # with its row's number each key is unique, so numpy's quick, unstable sort will do
+    keys |= np.arange(len(keys))
+    keys.sort()
+    keys &= (1 << bits) - 1
+    return keys
 
 
 def group_rows(*columns: Ints | Bools) -> tuple[Ints, Ints]:
     """Equal rows as groups, numbered in sorted order: each group's first row, and each row's group."""
-    _, first, group = np.unique(row_keys(*columns), return_index=True, return_inverse=True)
-    return first, group
+    keys = row_keys(*columns)
+    rows = len(keys)
+    if rows < _LONG or (span := int(keys.max()) + 1) > 4 * rows:
+        _, first, group = np.unique(keys, return_index=True, return_inverse=True)
+        return first, group
+    first = np.full(span, rows)  # keys this dense need no sort
+    np.minimum.at(first, keys, np.arange(rows))
+    present = first < rows
+    return first[present], (np.cumsum(present) - 1)[keys]
 
 
 def positions_within(lengths: Ints) -> Ints:
