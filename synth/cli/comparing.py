@@ -9,7 +9,6 @@ import click
 
 from synth.cli import options
 from synth.cli.output import print_json, print_table, progress, warn
-from synth.targets.call import TARGETS
 from synth.units import format_size, format_time
 
 if TYPE_CHECKING:
@@ -36,12 +35,7 @@ if TYPE_CHECKING:
 @options.size(
     multiple=True, help="For entries of the mix without a size. May be repeated.  [default: 16MB and 1GB]"
 )
-@click.option(
-    "--target",
-    type=click.Choice([target for target in TARGETS if target != "nccl"], case_sensitive=False),
-    default="schedule",
-    help="The runtime.  [default: schedule, which is priced on links alone]",
-)
+@options.plan_target("The runtime.  [default: schedule, which is priced on links alone]", default="schedule")
 @options.ideal
 @options.effort
 @options.as_json

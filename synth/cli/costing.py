@@ -8,7 +8,6 @@ import click
 
 from synth.cli import options
 from synth.cli.output import print_json, print_table, progress, warn
-from synth.targets.call import TARGETS
 from synth.units import format_size, format_time
 
 
@@ -20,11 +19,7 @@ from synth.units import format_size, format_time
 @options.fabric
 @options.ranks
 @options.ideal
-@click.option(
-    "--target",
-    type=click.Choice([target for target in TARGETS if target != "nccl"], case_sensitive=False),
-    help="The runtime of a plan file.  [default: the file's; else msccl, or rccl on AMD GPUs]",
-)
+@options.plan_target("The runtime of a plan file.  [default: the file's; else msccl, or rccl on AMD GPUs]")
 @click.option(
     "--launch",
     type=click.Choice(["stream", "graph"], case_sensitive=False),

@@ -31,7 +31,7 @@ def _count(name: str, metavar: str, help: str, most: int = 1024) -> Callable[[_C
 @options.effort
 @options.output("Write the verified plan of the best feasible point.")
 @options.size(help="The message size of that plan.  [default: 1 MiB for each chunk]")
-@options.target
+@options.plan_target()
 @options.as_json
 def command(
     cluster: str,

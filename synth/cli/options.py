@@ -9,9 +9,10 @@ import click
 from click.shell_completion import CompletionItem
 
 from synth.kinds import Kind
-from synth.targets.call import TARGETS
+from synth.targets.call import NCCL_LOADS_NO_PLANS, PLAN_TARGETS, TARGETS
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
+_THE_RUNTIME = "The runtime.  [default: msccl; rccl on AMD GPUs]"
 
 
 def _clusters(_context: click.Context, _parameter: click.Parameter, typed: str) -> list[CompletionItem]:
@@ -36,11 +37,7 @@ fabric = click.option(
 )
 ranks = click.option("--ranks", metavar="LIST", help="Use only these GPUs, such as 0-8 or 0,8,16.")
 ideal = click.option("--ideal", is_flag=True, help="Use data-sheet link rates, not fitted ones.")
-target = click.option(
-    "--target",
-    type=click.Choice(TARGETS, case_sensitive=False),
-    help="The runtime.  [default: msccl; rccl on AMD GPUs]",
-)
+target = click.option("--target", type=click.Choice(TARGETS, case_sensitive=False), help=_THE_RUNTIME)
 dtype = click.option("--dtype", default="float16", show_default=True, metavar="TYPE", help="Element type.")
 placement = click.option(
     "--in-place/--out-of-place",
@@ -55,6 +52,25 @@ effort = click.option(
     help="How long to search.",
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document and nothing else.")
+
+
+def plan_target(help: str = _THE_RUNTIME, **settings: Any) -> Callable[[_Command], _Command]:
+    """`--target`, for the runtimes that load plans. `nccl` is not offered, but is told where to go."""
+
+    def refuse_nccl(_context: click.Context, _parameter: click.Parameter, target: str | None) -> str | None:
+        if target == "nccl":
+            raise click.BadParameter(NCCL_LOADS_NO_PLANS)
+        return target
+
+    return click.option(
+        "--target",
+        type=click.Choice(TARGETS, case_sensitive=False),
+        metavar=f"[{'|'.join(PLAN_TARGETS)}]",
+        shell_complete=lambda _context, _parameter, typed: [t for t in PLAN_TARGETS if t.startswith(typed)],
+        callback=refuse_nccl,
+        help=help,
+        **settings,
+    )
 
 
 def size(**settings: Any) -> Callable[[_Command], _Command]:

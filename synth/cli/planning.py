@@ -26,7 +26,7 @@ _STAGES_SHOWN = 12
 @options.nodes
 @options.fabric
 @options.ranks
-@options.target
+@options.plan_target()
 @options.dtype
 @options.placement
 @click.option(

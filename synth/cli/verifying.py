@@ -7,16 +7,11 @@ import click
 from synth.cli import options
 from synth.cli.output import print_json, progress, warn
 from synth.errors import InputError
-from synth.targets.call import TARGETS
 
 
 @click.command("verify")
 @click.argument("files", metavar="FILE...", nargs=-1, required=True, type=click.Path(readable=False))
-@click.option(
-    "--target",
-    type=click.Choice([target for target in TARGETS if target != "nccl"], case_sensitive=False),
-    help="The runtime.  [default: the file's; else msccl, or rccl on AMD GPUs]",
-)
+@options.plan_target("The runtime.  [default: the file's; else msccl, or rccl on AMD GPUs]")
 @click.option("--cluster", metavar="CLUSTER", help="Also check that the plan fits this cluster.")
 @options.nodes
 @options.fabric

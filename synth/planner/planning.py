@@ -22,7 +22,7 @@ from synth.solve.baselines import BASELINES
 from synth.solve.budget import Effort
 from synth.solve.pinning import pin
 from synth.solve.sketch import Sketch, read_sketch
-from synth.targets.call import Call, Protocol, parse_target
+from synth.targets.call import NCCL_LOADS_NO_PLANS, Call, Protocol, parse_target
 from synth.topology import loading
 from synth.topology.model import Cluster
 from synth.units import ELEMENT_BYTES, parse_dtype, parse_size
@@ -106,7 +106,7 @@ def plan(
 def checked_target(cluster: Cluster, target: str | None) -> str:
     """A target that takes plans."""
     if (target := parse_target(target, cluster.gpu.vendor)) == "nccl":
-        raise InputError("Stock NCCL loads no plans. Use `synth tune --target nccl` for its tuner file.")
+        raise InputError(NCCL_LOADS_NO_PLANS)
     return target
 
 

@@ -8,7 +8,9 @@ from enum import StrEnum
 from synth.errors import unknown_name
 from synth.units import ELEMENT_BYTES
 
-TARGETS = ("msccl", "rccl", "msccl-legacy", "mscclpp", "schedule", "torch", "nccl")
+PLAN_TARGETS = ("msccl", "rccl", "msccl-legacy", "mscclpp", "schedule", "torch")
+TARGETS = (*PLAN_TARGETS, "nccl")
+NCCL_LOADS_NO_PLANS = "Stock NCCL loads no plans. Use `synth tune --target nccl` for its tuner file."
 
 
 def parse_target(target: str | None, vendor: str) -> str:
