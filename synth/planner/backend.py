@@ -32,6 +32,9 @@ class Realization:
     program: object  # the target's own type
     verify: Callable[[], list[Finding]]  # over the call's whole size range
     write: Callable[[BinaryIO], None]
+    work: float = 1.0  # spent on it and on the failed tries just before it, in the units of `Effort`
+    refinements: Callable[[Realization], Iterator[Realization]] | None = None
+    """Given itself, tries lowerings near it: after each try, it yields the best so far."""
 
 
 class Backend(typing.Protocol):

@@ -11,13 +11,15 @@ import msgspec
 import numpy as np
 
 from synth.arrays import group_rows
-from synth.costmodel.msccl import analyse
+from synth.costmodel.layout import lay_out
+from synth.costmodel.msccl import price
 from synth.costmodel.rates import ll128_is_safe
 from synth.errors import InputError, LimitError
 from synth.kinds import Kind
 from synth.planner.backend import Lowering, Realization
 from synth.planner.msccl_guesses import Guess, guesses, most_promising
 from synth.planner.msccl_outline import Outline, link_kinds, outline
+from synth.planner.msccl_refinement import refinements
 from synth.schedule import Schedule
 from synth.targets.call import Call, Protocol
 from synth.targets.msccl.limits import FIFO_DEPTH, LIMITS
@@ -30,6 +32,9 @@ from synth.topology.model import Cluster, LinkKind
 _MISFITS = 8  # guesses that may turn out not to fit, before the frugal lowerings are tried
 _STEPS_OF_A_COSTLY_MISFIT = 200_000  # it ends the search, if there is a lowering to show
 _STEPS_OF_A_TRY, _STEPS_OF_OVERHEAD = 8000, 2000
+_STEPS_OF_WORK = 50_000  # lowering and pricing so many is one unit
+_STEPS_OF_A_START, _STEPS_OF_A_WAVE = 10_000, 200  # what a program and each of its waves cost beyond that
+_MISFIT_SHARE = 0.3  # of a lowering's work is done before it turns out not to fit
 
 
 def max_peers(cluster: Cluster, call: Call) -> int | None:
@@ -51,14 +56,10 @@ def realizations(cluster: Cluster, schedule: Schedule, call: Call, tries: int) -
         return float(realization.curve.time_us(call.size_bytes))
 
     attempts = _attempts(subject, room, protocols)
-    best: Realization | None = None
-    for left in range(tries, 0, -1):
-        tapered = _tapered(subject, room, best) if best and left == 1 else []
-        batch = tapered or _one_try(attempts)
-        if batch:
-            yield (made := min(batch, key=time_us))
-            best = min(best or made, made, key=time_us)
-        elif not best:
+    for done in range(tries):
+        if batch := _one_try(attempts):
+            yield replace(min(batch, key=time_us), work=sum(each.work for each in batch))
+        elif not done:
             yield _frugal(subject, room, protocols)
             return
 
@@ -81,19 +82,21 @@ def _attempts(subject: _Subject, room: Room, protocols: list[Protocol]) -> Itera
         return
     waiting = guesses(subject.cluster, subject.schedule.collective, subject.outline, room, protocols)
     priced: dict[Guess, float] = {}
-    misfits = 0
+    misfits, wasted = 0, 0.0
     while misfits < _MISFITS and (guess := most_promising(waiting, priced)):
         waiting.remove(guess)
         try:
             realization = subject.realize(guess.parameters, room)
         except LimitError as refusal:
             misfits += 1
+            wasted += _MISFIT_SHARE * guess.steps * subject.cluster.ranks / _STEPS_OF_WORK
             if priced and guess.steps * subject.cluster.ranks > _STEPS_OF_A_COSTLY_MISFIT:
                 return
             waiting = [other for other in waiting if not other.would_share(refusal, guess, misfits)]
             continue
         priced[guess] = float(realization.curve.time_us(room.call.size_bytes))
-        yield realization
+        yield replace(realization, work=realization.work + wasted)
+        wasted = 0.0
 
 
 def _one_try(attempts: Iterator[Realization]) -> list[Realization]:
@@ -108,17 +111,12 @@ def _one_try(attempts: Iterator[Realization]) -> list[Realization]:
     return batch
 
 
-def _tapered(subject: _Subject, room: Room, best: Realization) -> list[Realization]:
-    """A long pipeline of large slices may fill sooner with thin ones at its ends. The formula cannot tell."""
-    parameters = replace(msgspec.convert(dict(best.lowering), Parameters), taper=4)
-    slice_bytes = room.call.size_bytes / best.multiple_of_elements
-    payloads = slice_bytes / room.limits.payload_bytes[parameters.protocol]
-    if parameters.slices < 16 or subject.cluster.nodes == 1 or not 1 / 8 <= payloads <= 1:
-        return []
-    try:
-        return [subject.realize(parameters, room)]
-    except LimitError:
-        return []
+def _refinements(
+    cluster: Cluster, parameters: Parameters, room: Room, start: Realization
+) -> Iterator[Realization]:
+    if len(start.schedule.moves):
+        subject = _subject(cluster, start.schedule)
+        yield from refinements(start, parameters, subject.outline, room, partial(subject.realize, room=room))
 
 
 def _frugal(subject: _Subject, room: Room, protocols: list[Protocol]) -> Realization:
@@ -199,10 +197,12 @@ class _Subject:
 
     def realize(self, parameters: Parameters, room: Room) -> Realization:
         program = self.lowerer.lower(parameters, room)
+        layout = lay_out(self.cluster, program)
+        steps = len(program.steps) * (1 + parameters.paced) + _STEPS_OF_A_WAVE * len(layout.waves)
         return Realization(
             schedule=self.schedule,
             lowering=msgspec.to_builtins(parameters),
-            curve=analyse(self.cluster, program),
+            curve=price(self.cluster, layout),
             protocol=program.protocol,
             channels=program.channels,
             blocks=int(np.diff(program.first_block).max()),
@@ -211,6 +211,8 @@ class _Subject:
             program=program,
             verify=partial(verify_program, program, multiprocessors=room.multiprocessors, same_bits=True),
             write=partial(write_program, program),
+            work=(steps + _STEPS_OF_A_START) / _STEPS_OF_WORK,
+            refinements=partial(_refinements, self.cluster, parameters, room),
         )
 
 

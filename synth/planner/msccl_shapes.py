@@ -23,9 +23,9 @@ from synth.units import ELEMENT_BYTES
 
 _MOST_SLICES = 256
 _LEAST_SLICE_BYTES = 256
-_VECTOR_BYTES = 16  # the kernels' widest access; chunks that it does not divide take a slower path
+VECTOR_BYTES = 16  # the kernels' widest access; chunks that it does not divide take a slower path
 _WHOLE_BYTES = 256 << 10  # a network transfer of up to about a NIC's bytes in flight is never cut up
-_MOST_PACED_RANKS = 64  # pacing takes a pass over the waiting jobs for each tick
+MOST_PACED_RANKS = 64  # pacing takes a pass over the waiting jobs for each tick
 _MOST_PARTED_MOVES = 32  # per rank; with more, whole sums keep the blocks busy
 _MOST_PARTED_BYTES = 64 << 10  # larger slices gain more from being cut into further slices
 _NIC_LANES = 3  # about as many blocks as keep a NIC busy
@@ -122,7 +122,7 @@ def _combinations(collective: Collective, rows: Outline, room: Room) -> Grid:
         range(1 + bool(limits.fuses and (rows.operands > 1).any())),
         range(1 + bool(_scattered(rows).any())),
         [1, 0],
-        range(1 + bool(woven.any() and collective.ranks <= _MOST_PACED_RANKS)),
+        range(1 + bool(woven.any() and collective.ranks <= MOST_PACED_RANKS)),
     )
     columns = np.meshgrid(*(np.array(axis, np.float32) for axis in axes), indexing="ij")
     return Grid(*(column.ravel() for column in columns))
@@ -144,7 +144,7 @@ def _sensible(collective: Collective, rows: Outline, room: Room, grid: Grid) -> 
     chunks = (grid.slices * grid.parts).astype(np.int64) * collective.buffer_chunks
     parted = ((grid.buffered > 0) | (not limits.fuses)) & (grid.slices <= 8) & (grid.stages == 1) & ~paced
     parted &= room.call.size_bytes / collective.buffer_chunks / grid.slices <= _MOST_PARTED_BYTES
-    kept &= (grid.parts == 1) | parted & (room.call.size_bytes % (chunks * _VECTOR_BYTES) == 0)
+    kept &= (grid.parts == 1) | parted & (room.call.size_bytes % (chunks * VECTOR_BYTES) == 0)
     kept &= chunks <= limits.offset + 1
     runs = np.where(_scattered(rows) & (grid.packed[kept] > 0), np.float32(1), rows.runs)
     messages = _total(rows, np.maximum(runs, rows.chunks / grid.count[kept])) * grid.slices[kept]
@@ -180,7 +180,7 @@ def _slice_counts(chunk_bytes: int, element_bytes: int) -> list[int]:
     """One divisor in each octave: a power of two if possible, since the plan then serves the most sizes."""
     most = max(1, min(_MOST_SLICES, chunk_bytes // _LEAST_SLICE_BYTES))
     counts = [count for count in range(1, most + 1) if chunk_bytes % (count * element_bytes) == 0]
-    aligned = [count for count in counts if chunk_bytes % (count * _VECTOR_BYTES) == 0]
+    aligned = [count for count in counts if chunk_bytes % (count * VECTOR_BYTES) == 0]
     if aligned and aligned[-1] >= min(16, chunk_bytes >> 12):
         counts = aligned
     return sorted({count.bit_length(): count for count in reversed(counts)}.values())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from synth.costmodel.links import analyse_schedule, busiest_link
@@ -25,6 +25,7 @@ Progress = Callable[[str, float | None], None]
 _MOVES_PER_LOWERING = 60_000  # a larger schedule uses up more than one of the effort's lowerings
 _BYTES_DOMINATE = 0.85  # of the price on links alone
 _EQUALLY_LIGHT = 1.015
+_NEAR = 1.1  # a lowering within this of the best time may yet win
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,11 @@ class _Trial:
     realization: Realization | None = None
     time_us: float = math.inf
     reason: str | LimitError = ""  # why there is no realization
+
+    def lowered(self, realization: Realization, call: Call) -> _Trial:
+        return replace(
+            self, realization=realization, time_us=float(realization.curve.time_us(call.size_bytes))
+        )
 
 
 class Search:
@@ -112,7 +118,7 @@ class Search:
 
     def run(self, call: Call, schedules: Sequence[Schedule]) -> Outcome:
         """The quickest verified realization of these schedules, and what became of the others."""
-        trials = list(self._trials(schedules, call, math.inf))
+        trials = self._trials(schedules, call, math.inf)
         standing, warnings = [trial for trial in trials if trial.realization], []
         if not standing:
             raise next(trial.reason for trial in trials if isinstance(trial.reason, LimitError))
@@ -131,7 +137,22 @@ class Search:
             warnings.append(f"A faulty candidate was dropped, which is a bug in synth: {faults[0]}")
         raise VerificationError(warnings[0])
 
-    def _trials(self, schedules: Sequence[Schedule], call: Call, under_us: float) -> Iterator[_Trial]:
+    def _trials(self, schedules: Sequence[Schedule], call: Call, under_us: float) -> list[_Trial]:
+        """Lower each schedule once, then the promising ones in further ways, and then refine the best."""
+        further: dict[_Trial, Iterator[Realization]] = {}
+        trials = list(self._first(schedules, call, under_us, further))
+        spent = sum(trial.realization.work for trial in trials if trial.realization)
+        trials += self._further(further, call, self.effort.exploration - spent)
+        return [*trials, *self._refined([trial for trial in trials if trial.realization], call, under_us)]
+
+    def _first(
+        self,
+        schedules: Sequence[Schedule],
+        call: Call,
+        under_us: float,
+        further: dict[_Trial, Iterator[Realization]],
+    ) -> Iterator[_Trial]:
+        """Leaves in `further` the lowerings that the budget still allows after each first."""
         backend, effort = backend_for(call.target), self.effort
         priced = self._priced(schedules, call)
         lowered, budget, best_us = 0, float(effort.schedules * effort.lowerings), math.inf
@@ -146,15 +167,44 @@ class Search:
             self.progress(f"Lowering {schedule.algorithm}", lowered / min(len(priced), effort.schedules))
             tries = max(1, min(effort.lowerings, int(budget / weight / 2)))
             try:
-                for realization in backend.realizations(self.cluster, schedule, call, tries):
-                    time_us = float(realization.curve.time_us(call.size_bytes))
-                    best_us, budget = min(best_us, time_us), budget - weight
-                    yield _Trial(schedule, links_us, realization, time_us)
-                    if self.stop.due():
-                        break
-                lowered += 1
+                realizations = backend.realizations(self.cluster, schedule, call, tries)
+                trial = _Trial(schedule, links_us).lowered(next(realizations), call)
             except LimitError as error:
                 yield _Trial(schedule, links_us, reason=error.with_traceback(None))
+                continue
+            lowered, budget, best_us = lowered + 1, budget - tries * weight, min(best_us, trial.time_us)
+            if tries > 1:
+                further[trial] = realizations
+            yield trial
+
+    def _further(
+        self, further: dict[_Trial, Iterator[Realization]], call: Call, budget: float
+    ) -> Iterator[_Trial]:
+        """The schedule that began best goes first, since large programs soon use up the budget."""
+        for first in sorted(further, key=lambda trial: trial.time_us):
+            others, last = further.pop(first), first.realization
+            self.progress(f"Lowering {first.schedule.algorithm} in other ways", None)
+            while last and budget >= last.work and not self.stop.due() and (last := next(others, None)):
+                budget -= last.work
+                yield first.lowered(last, call)
+
+    def _refined(self, standing: list[_Trial], call: Call, under_us: float) -> Iterator[_Trial]:
+        """Search around the winner, and then around the best of each schedule that comes near it."""
+        budget = float(self.effort.refinement)
+        while standing:
+            leader = self._quickest(standing, call)
+            standing = [trial for trial in standing if trial.schedule is not leader.schedule]
+            best = leader.realization
+            if not best or not best.refinements or leader.time_us > _NEAR * under_us:
+                return
+            self.progress(f"Refining {leader.schedule.algorithm}", 1 - budget / self.effort.refinement)
+            tries = best.refinements(best)
+            while budget >= best.work and not self.stop.due() and (tried := next(tries, None)):
+                best, budget = tried, budget - tried.work
+            refined = leader.lowered(best, call)
+            under_us = min(under_us, refined.time_us)
+            if refined.time_us < leader.time_us:
+                yield refined
 
     def _priced(self, schedules: Sequence[Schedule], call: Call) -> list[tuple[Schedule, float]]:
         prices = [float(analyse_schedule(self.cluster, each).time_us(call.size_bytes)) for each in schedules]

@@ -22,6 +22,8 @@ class Effort:
     gap: float  # how far above the bound the busiest link may stay
     schedules: int  # lowered for each call
     lowerings: int  # tried for each schedule
+    exploration: int  # units of work for those lowerings, though each schedule gets its first
+    refinement: int  # and for the search around the best of them
 
     @staticmethod
     def named(name: str) -> Effort:
@@ -31,9 +33,9 @@ class Effort:
 
 
 EFFORTS = {
-    "low": Effort("low", 40, 0.01, 500, 0.05, 2, 2),
-    "normal": Effort("normal", 200, 0.05, 3000, 0.008, 5, 4),
-    "high": Effort("high", 1000, 1.0, 30000, 0.002, 12, 12),
+    "low": Effort("low", 40, 0.01, 500, 0.05, 2, 2, 36, 1),
+    "normal": Effort("normal", 200, 0.05, 3000, 0.008, 5, 4, 36, 22),
+    "high": Effort("high", 1000, 1.0, 30000, 0.002, 12, 12, 600, 250),
 }
 
 
