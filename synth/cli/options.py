@@ -54,22 +54,19 @@ effort = click.option(
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document and nothing else.")
 
 
+class _PlanTarget(click.Choice[str]):
+    """The runtimes that load plans. `nccl` is not offered, but is told where to go."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        if str(value).lower() == "nccl":
+            self.fail(NCCL_LOADS_NO_PLANS, param, ctx)
+        return super().convert(value, param, ctx)
+
+
 def plan_target(help: str = _THE_RUNTIME, **settings: Any) -> Callable[[_Command], _Command]:
-    """`--target`, for the runtimes that load plans. `nccl` is not offered, but is told where to go."""
-
-    def refuse_nccl(_context: click.Context, _parameter: click.Parameter, target: str | None) -> str | None:
-        if target == "nccl":
-            raise click.BadParameter(NCCL_LOADS_NO_PLANS)
-        return target
-
+    """`--target`, where a plan is meant."""
     return click.option(
-        "--target",
-        type=click.Choice(TARGETS, case_sensitive=False),
-        metavar=f"[{'|'.join(PLAN_TARGETS)}]",
-        shell_complete=lambda _context, _parameter, typed: [t for t in PLAN_TARGETS if t.startswith(typed)],
-        callback=refuse_nccl,
-        help=help,
-        **settings,
+        "--target", type=_PlanTarget(PLAN_TARGETS, case_sensitive=False), help=help, **settings
     )
 
 

@@ -169,6 +169,7 @@ def test_the_time_limit_and_ctrl_c_give_the_best_plan_so_far():
         ("ndv4 allgather --size 1M --min-size 2M", 2, "outside the range"),
         ("ndv4 allgather --size 1M --algorithm rng", 2, "Did you mean 'ring'"),
         ("ndv4 allgather --size 1M --target nccl", 2, "loads no plans"),
+        ("ndv4 allgather --size 1M --target mscl", 2, "'schedule' 'torch'."),
         ("ndv4 allgather --size 1M --time-limit 0", 2, "time limit"),
         ("ndv4 allgather --size 1M --hints hints.json", 2, "pinned"),
         ("ndv4 allgather --size 1M -o missing/folder/plan.xml", 2, "Cannot write"),
