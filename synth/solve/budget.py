@@ -33,7 +33,7 @@ class Effort:
 
 
 EFFORTS = {
-    "low": Effort("low", 40, 0.01, 500, 0.05, 2, 2, 36, 1),
+    "low": Effort("low", 40, 0.01, 500, 0.05, 2, 2, 36, 4),
     "normal": Effort("normal", 200, 0.05, 3000, 0.008, 5, 4, 60, 30),
     "high": Effort("high", 1000, 1.0, 30000, 0.002, 12, 12, 600, 250),
 }
