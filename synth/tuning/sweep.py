@@ -109,9 +109,10 @@ class _Sweep:
         return mscclpp.MIN_SIZE_BYTES if self.request.target == "mscclpp" else self.request.max_bytes
 
     def call(self, size_bytes: int) -> Call:
-        """The largest round size stands for all above it, so that its plans have scratch to spare."""
+        """The two largest round sizes stand for those above them, so their plans have scratch to spare."""
         request, limit_bytes = self.request, self.max_scratch_bytes
-        last_bytes = request.max_bytes if size_bytes == self.round_sizes[-1] else size_bytes
+        above = np.unique(self.round_sizes[self.round_sizes > size_bytes]).tolist()
+        last_bytes = size_bytes if len(above) > 1 else min([*above, request.max_bytes])
         sizes = size_bytes, size_bytes, last_bytes
         return Call(request.target, *sizes, request.dtype, request.in_place, max_scratch_bytes=limit_bytes)
 
@@ -209,18 +210,25 @@ def _explore(sweep: _Sweep, search: Search) -> list[_Find]:
         if under_us <= max(bound_us, _FLAT * min((find.latency_us for find in finds), default=0)):
             continue
         call = sweep.call(size_bytes)
+        known = len(finds)
         for realization in search.realizations(call, float(under_us)):
             finds.append(sweep.find(realization, call))
             to_beat_us = np.minimum(to_beat_us, _WORTH_FINDING * finds[-1].candidate.time_us)
+        if len(finds) == known and size_bytes == sweep.round_sizes[-1]:  # its neighbour needs less scratch
+            anchors += [size for size in _searchable(sweep)[-2:-1] if size not in anchors]
     if call and not finds:
         search.best(call)  # if the target can lower nothing at all, this says why
     return finds
 
 
+def _searchable(sweep: _Sweep) -> list[int]:
+    sizes = sorted(set(sweep.round_sizes.tolist()))
+    return [size for size in sizes if sweep.request.min_bytes <= size <= sweep.max_plan_bytes] or sizes[-1:]
+
+
 def _anchors(sweep: _Sweep) -> list[int]:
     """Far apart first: those then rule out much at the sizes between, and matter most if time runs out."""
-    sizes = sorted(set(sweep.round_sizes.tolist()))
-    sizes = [size for size in sizes if sweep.request.min_bytes <= size <= sweep.max_plan_bytes] or sizes[-1:]
+    sizes = _searchable(sweep)
     apart = _OCTAVES_APART[sweep.request.effort] * (2 if sweep.cluster.ranks > _LARGE_RANKS else 1)
     below = sizes[:-2] or sizes  # the largest size stands in for its neighbour
     return list(dict.fromkeys(below[:: 4 * apart] + sizes[-1:] + below[:: 2 * apart] + below[::apart]))

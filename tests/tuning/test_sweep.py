@@ -93,6 +93,7 @@ def test_the_largest_size_is_searched_with_scratch_for_all_above_it(monkeypatch)
     monkeypatch.setattr(Search, "best", lambda *_: None)
     sweep(synth.cluster("ring:4"), {replace(REQUEST, forced=True): Correction()})
     assert max((call.size_bytes, call.max_bytes) for call in calls) == (8 << 30, 16 << 30)
+    assert (calls[-1].size_bytes, calls[-1].max_bytes) == (4 << 30, 8 << 30)  # since it found nothing
 
 
 def test_a_row_is_priced_as_the_program_that_it_expands_to(monkeypatch):
