@@ -43,18 +43,18 @@ def cost(run):
 
 def everyday(folder):
     def row(name, nodes):
-        runs = [
-            plan(name, collective, size, "--nodes", nodes, "-o", folder / "plan.xml")
-            for collective in COLLECTIVES
-            for size in ("64K", "16M", "1G")
-        ]
-        seconds = [run.cpu_s for run in runs]
-        peak_mb = max(run.peak_mb for run in runs)
-        return name, nodes, f"{statistics.median(seconds):.1f}", f"{max(seconds):.1f}", f"{peak_mb:.0f}"
+        cases = [(collective, size) for collective in COLLECTIVES for size in ("64K", "16M", "1G")]
+        options = "--nodes", nodes, "-o", folder / "plan.xml"
+        runs = [plan(name, *case, *options) for _ in range(3) for case in cases]
+        by_case = [[run.cpu_s for run in runs[case :: len(cases)]] for case in range(len(cases))]
+        typical = [statistics.median(seconds) for seconds in by_case]
+        seconds = statistics.median(typical), max(typical), max(run.cpu_s for run in runs)
+        return name, nodes, *(f"{each:.1f}" for each in seconds), f"{max(run.peak_mb for run in runs):.0f}"
 
     rows = (row(name, 8) for name in ("ndv2", "ndv4", "ndv5", "mi300x"))
-    header = "Machine", "Nodes", "Median CPU s", "Most CPU s", "Peak MB"
-    print_table("Four collectives at 64 KiB, 16 MiB and 1 GiB, as verified XML", header, rows)
+    header = "Machine", "Nodes", "Median plan, CPU s", "Slowest plan", "Slowest single run", "Peak MB"
+    title = "Four collectives at 64 KiB, 16 MiB and 1 GiB, as verified XML, each the median of three runs"
+    print_table(title, header, rows)
 
 
 def forestcoll(folder):
