@@ -139,30 +139,27 @@ class Search:
 
     def _trials(self, schedules: Sequence[Schedule], call: Call, under_us: float) -> list[_Trial]:
         """Lower each schedule once, then the promising ones in further ways, and then refine the best."""
-        further: dict[_Trial, Iterator[Realization]] = {}
-        trials = list(self._first(schedules, call, under_us, further))
+        trials, further = self._first(schedules, call, under_us)
         spent = sum(trial.realization.work for trial in trials if trial.realization)
         trials += self._further(further, call, self.effort.exploration - spent)
-        return [*trials, *self._refined([trial for trial in trials if trial.realization], call, under_us)]
+        refinable = [trial for trial in trials if trial.realization and trial.realization.refinements]
+        return [*trials, *self._refined(refinable, call, under_us)]
 
     def _first(
-        self,
-        schedules: Sequence[Schedule],
-        call: Call,
-        under_us: float,
-        further: dict[_Trial, Iterator[Realization]],
-    ) -> Iterator[_Trial]:
-        """Leaves in `further` the lowerings that the budget still allows after each first."""
+        self, schedules: Sequence[Schedule], call: Call, under_us: float
+    ) -> tuple[list[_Trial], dict[_Trial, Iterator[Realization]]]:
+        """A trial of each schedule, and the further lowerings that the budget allows after it."""
         backend, effort = backend_for(call.target), self.effort
+        trials, further = [], {}
         priced = self._priced(schedules, call)
         lowered, budget, best_us = 0, float(effort.schedules * effort.lowerings), math.inf
         for schedule, links_us in priced:
             weight = max(1, len(schedule.moves) * schedule.symmetry.order / _MOVES_PER_LOWERING)
             if links_us >= min(under_us, best_us):
-                yield _Trial(schedule, links_us, reason="slower on links alone")
+                trials.append(_Trial(schedule, links_us, reason="slower on links alone"))
                 continue
             if lowered and (lowered >= effort.schedules or budget < weight or self.stop.due()):
-                yield _Trial(schedule, links_us, reason="not tried at this effort")
+                trials.append(_Trial(schedule, links_us, reason="not tried at this effort"))
                 continue
             self.progress(f"Lowering {schedule.algorithm}", lowered / min(len(priced), effort.schedules))
             tries = max(1, min(effort.lowerings, int(budget / weight / 2)))
@@ -170,12 +167,13 @@ class Search:
                 realizations = backend.realizations(self.cluster, schedule, call, tries)
                 trial = _Trial(schedule, links_us).lowered(next(realizations), call)
             except LimitError as error:
-                yield _Trial(schedule, links_us, reason=error.with_traceback(None))
+                trials.append(_Trial(schedule, links_us, reason=error.with_traceback(None)))
                 continue
             lowered, budget, best_us = lowered + 1, budget - tries * weight, min(best_us, trial.time_us)
+            trials.append(trial)
             if tries > 1:
                 further[trial] = realizations
-            yield trial
+        return trials, further
 
     def _further(
         self, further: dict[_Trial, Iterator[Realization]], call: Call, budget: float
@@ -195,7 +193,9 @@ class Search:
             leader = self._quickest(standing, call)
             standing = [trial for trial in standing if trial.schedule is not leader.schedule]
             best = leader.realization
-            if not best or not best.refinements or leader.time_us > _NEAR * under_us:
+            assert best
+            assert best.refinements
+            if leader.time_us > _NEAR * under_us:
                 return
             self.progress(f"Refining {leader.schedule.algorithm}", 1 - budget / self.effort.refinement)
             tries = best.refinements(best)
