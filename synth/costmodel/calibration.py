@@ -23,7 +23,6 @@ from synth.errors import InputError
 from synth.files import StrPath
 from synth.kinds import Kind
 from synth.targets.call import Protocol
-from synth.targets.msccl.limits import LIMITS
 from synth.targets.msccl.program import Program
 from synth.targets.msccl.reader import read_program
 from synth.topology import loading
@@ -141,7 +140,7 @@ def _doubts(cluster: Cluster, runs: list[Log], values: dict[str, float], error: 
 
 def _served(program: Program, run: Log) -> Bools:
     """The rows for which the runtime would have selected the plan."""
-    refusal = LIMITS[program.target].refusal
+    refusal = program.limits.refusal
     same = program.kind is run.kind
     return np.array([same and not refusal(program, row.size_bytes, 4, row.in_place) for row in run.rows])
 

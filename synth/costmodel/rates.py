@@ -50,9 +50,10 @@ def protocol_rates(cluster: Cluster, protocol: Protocol) -> Rates:
     hop_us = by_kind(cluster, "hop_us")
     if simple:
         hop_us[LinkKind.NETWORK] += constant("network.flush_us")
+    limits = LIMITS[parse_target(None, cluster.gpu.vendor)].with_buffer(constant("nccl.buffer_bytes"))
     return Rates(
         protocol,
-        payload_bytes=LIMITS[parse_target(None, cluster.gpu.vendor)].payload_bytes[protocol],
+        payload_bytes=limits.payload_bytes[protocol],
         efficiency=1.0 if simple else constant(f"{name}.efficiency"),
         send_us_per_byte=US_PER_BYTE_AT_1_GBS / (constant("block.send_gbs") * block_share),
         copy_us_per_byte=US_PER_BYTE_AT_1_GBS / (constant("block.copy_gbs") * block_share),
@@ -76,16 +77,6 @@ def message_us(cluster: Cluster, queue_pairs: int) -> Floats:
     time_us = by_kind(cluster, "message_us")
     time_us[LinkKind.NETWORK] += (queue_pairs - 1) * cluster.constant("network.queue_pair_us")
     return time_us
-
-
-def ll128_is_safe(cluster: Cluster) -> bool:
-    """Whether 128-byte stores arrive whole everywhere. If not, LL128 silently corrupts data.
-
-    Like NCCL, trust them on GPUs known for it and over NVLink or the network, but not across PCIe.
-    """
-    members = np.flatnonzero(cluster.node_of_rank == np.bincount(cluster.node_of_rank).argmax())[:64]
-    paths = cluster.paths(np.repeat(members, len(members)), np.tile(members, len(members)))
-    return bool(cluster.constant("ll128.safe")) and not np.any(paths.kind[paths.reachable] == LinkKind.PCIE)
 
 
 def link_constants(kinds: Iterable[int], queue_pairs: int = 1) -> list[str]:

@@ -21,7 +21,7 @@ from synth.costmodel.rates import protocol_rates
 from synth.costmodel.sharing import Wires
 from synth.costmodel.work import Work, block_costs, hangs, work_of
 from synth.errors import InputError
-from synth.targets.msccl.limits import FIFO_DEPTH, LIMITS
+from synth.targets.msccl.limits import FIFO_DEPTH
 from synth.targets.msccl.program import NONE, RECEIVES, SENDS, Program
 from synth.topology.model import Cluster, LinkKind
 from synth.units import format_size
@@ -99,7 +99,7 @@ class _World:
         self.rates = protocol_rates(cluster, work.program.protocol)
         self.fixed_us, self.us_per_byte = (costs.tolist() for costs in block_costs(work.shapes, self.rates))
         self.iterations = math.ceil(chunk_bytes / work.payload_bytes)
-        self.allowed = LIMITS[work.program.target].chunks_per_transfer(self.rates.protocol, int(chunk_bytes))
+        self.allowed = work.program.limits.chunks_per_transfer(self.rates.protocol, int(chunk_bytes))
         counts = np.maximum(-(-work.shapes.count // self.allowed), 1)
         self.transfers = self.iterations * int(counts[work.shape].sum())
 

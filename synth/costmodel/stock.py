@@ -13,6 +13,7 @@ from synth.costmodel.algorithms import Run, algorithm_term
 from synth.costmodel.choice import expected_us
 from synth.costmodel.curve import KNOT_BYTES, Curve, Term, assumed_among, launch_us
 from synth.costmodel.outline import DIRECT_KINDS, Outline, outline_of
+from synth.costmodel.protocols import unsafe_on_network
 from synth.costmodel.rates import kernel_constants, link_constants, protocol_rates
 from synth.costmodel.traffic import require_queue_pairs
 from synth.errors import unknown_name
@@ -75,11 +76,13 @@ def stock(
     queue_pairs: int = 1,
     root: int = 0,
 ) -> Stock | None:
-    """None where the library cannot run. Naming LL128 overrides its hardware check, as NCCL_PROTO does."""
+    """None where the library cannot run. A named protocol skips its safety checks, as NCCL_PROTO does."""
     require_queue_pairs(queue_pairs)
     outline = outline_of(cluster, kind, queue_pairs, root)
-    safe = cluster.constant("ll128.safe") and outline.near_kind != LinkKind.PCIE
-    protocols = [protocol] if protocol else [each for each in Protocol if safe or each is not Protocol.LL128]
+    unsafe = set(unsafe_on_network(cluster))
+    if not cluster.constant("ll128.safe") or outline.near_kind == LinkKind.PCIE:
+        unsafe.add(Protocol.LL128)
+    protocols = [protocol] if protocol else [each for each in Protocol if each not in unsafe]
     pairs = tuple(
         (name, each)
         for name in _algorithms(cluster, outline, kind)

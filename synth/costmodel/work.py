@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,7 +10,6 @@ from synth.arrays import Bools, Floats, Ints, group_rows
 from synth.costmodel.rates import Rates
 from synth.costmodel.traffic import Routes, require_ranks, route
 from synth.errors import VerificationError
-from synth.targets.msccl.limits import LIMITS
 from synth.targets.msccl.matching import Matching, match
 from synth.targets.msccl.program import NONE, READS, RECEIVES, REDUCES, SENDS, WRITES, Op, Program
 from synth.topology.model import Cluster, LinkKind
@@ -50,7 +49,7 @@ class Work:
     @property
     def payload_bytes(self) -> int:
         """The most that a transfer carries, and so the most of a chunk that an iteration covers."""
-        return LIMITS[self.program.target].payload_bytes[self.program.protocol]
+        return self.program.limits.payload_bytes[self.program.protocol]
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +87,7 @@ def work_of(cluster: Cluster, program: Program, queue_pairs: int) -> Work:
     )
     first, shape = group_rows(*columns)
     shapes = Shapes(*(column[first] for column in columns))  # type: ignore[arg-type]
+    program = replace(program, buffer_bytes=int(cluster.constant("nccl.buffer_bytes")))
     return Work(program, matching, shapes, shape, flow, flow_chunks, routes)
 
 
@@ -107,7 +107,7 @@ def durations(work: Work, rates: Rates, chunk_bytes: Floats) -> Durations:
     """For iterations that cover so much of each chunk."""
     shapes = work.shapes
     count = shapes.count[:, None]
-    allowed = np.clip(work.payload_bytes // np.maximum(chunk_bytes, 1), 1, LIMITS[work.program.target].count)
+    allowed = np.clip(work.payload_bytes // np.maximum(chunk_bytes, 1), 1, work.program.limits.count)
     transfers = np.ceil(count / allowed)
     step_bytes = count * chunk_bytes
     transfer_bytes = step_bytes / np.maximum(transfers, 1)

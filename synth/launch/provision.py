@@ -66,7 +66,7 @@ def _write(folder: Path, supply: Supply, tables: Sequence[Table]) -> dict[str, s
             draft, tables[0], contents.add_plans(draft, supply.cluster, tables, supply.workers)
         )
         if tables[0].request.target == "nccl":
-            contents.add_tuner_file(draft, tables)
+            contents.add_tuner_file(draft, supply.cluster, tables)
         if tables[0].request.target == "torch":
             contents.add_cluster_file(draft, supply.cluster)
         draft.publish(folders.plan_files(folder))

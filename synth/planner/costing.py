@@ -14,7 +14,7 @@ from synth.costmodel.curve import Curve, launch_us
 from synth.costmodel.forwarding import FORWARDED, with_forwarding
 from synth.costmodel.links import analyse_schedule
 from synth.costmodel.msccl import analyse
-from synth.costmodel.rates import ll128_is_safe
+from synth.costmodel.protocols import unsafe_protocols
 from synth.costmodel.staged import analyse_stages
 from synth.costmodel.stock import parse_algorithm, stock, stock_curve
 from synth.costmodel.trace import write_trace
@@ -183,6 +183,6 @@ def _warnings(cluster: Cluster, plan: AnyPlan | None, size_bytes: int, queue_pai
     if isinstance(plan, Program):
         if not plan.min_bytes <= size_bytes <= (plan.max_bytes or size_bytes):
             warnings.append(f"The runtime would not select this plan at {format_size(size_bytes)}.")
-        if plan.protocol is Protocol.LL128 and not ll128_is_safe(cluster):
-            warnings.append(f"LL128 may corrupt data on {cluster.name}.")
+        if plan.protocol in unsafe_protocols(cluster):
+            warnings.append(f"{plan.protocol} may corrupt data on {cluster.name}.")
     return tuple(warnings)

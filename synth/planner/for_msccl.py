@@ -13,7 +13,7 @@ import numpy as np
 from synth.arrays import group_rows
 from synth.costmodel.layout import lay_out
 from synth.costmodel.msccl import price
-from synth.costmodel.rates import ll128_is_safe
+from synth.costmodel.protocols import unsafe_protocols
 from synth.errors import InputError, LimitError
 from synth.kinds import Kind
 from synth.planner.backend import Lowering, Realization
@@ -38,7 +38,7 @@ _MISFIT_SHARE = 0.3  # of a lowering's work is done before it turns out not to f
 
 
 def max_peers(cluster: Cluster, call: Call) -> int | None:
-    room = Room(call, cluster.gpu.multiprocessors)
+    room = Room.on(cluster, call)
     room.require_ranks(cluster.ranks)
     return min(room.blocks, room.channels * room.limits.peers_per_channel)
 
@@ -48,7 +48,7 @@ def fits(chunks: int, call: Call) -> bool:
 
 
 def realizations(cluster: Cluster, schedule: Schedule, call: Call, tries: int) -> Iterator[Realization]:
-    subject, room = _subject(cluster, schedule), Room(call, cluster.gpu.multiprocessors)
+    subject, room = _subject(cluster, schedule), Room.on(cluster, call)
     protocols = subject.protocols(room)
     subject.check(room)
 
@@ -70,7 +70,7 @@ def realize(cluster: Cluster, schedule: Schedule, call: Call, lowering: Lowering
     except msgspec.ValidationError as error:
         raise InputError(f"The stored lowering is damaged: {error}. Make the plan again.") from None
     subject = _subject(cluster, schedule)
-    room = Room(replace(call, protocol=parameters.protocol), cluster.gpu.multiprocessors)
+    room = Room.on(cluster, replace(call, protocol=parameters.protocol))
     subject.protocols(room)
     subject.check(room)
     return subject.realize(parameters, room)
@@ -166,14 +166,17 @@ class _Subject:
     def protocols(self, room: Room) -> list[Protocol]:
         """Those that are safe here, from the lowest latency to the highest rate."""
         cluster, kind, wanted = self.cluster, self.schedule.collective.kind, room.call.protocol
-        unsafe = {}
-        if not ll128_is_safe(cluster):
-            unsafe[Protocol.LL128] = f"it can corrupt data on {cluster.name}"
-        elif room.limits.legacy and cluster.gpu.generation not in ("volta", "ampere"):
-            unsafe[Protocol.LL128] = "msccl-legacy enables it on Volta and Ampere only"
+        unsafe = unsafe_protocols(cluster)
+        if room.limits.legacy and cluster.gpu.generation not in ("volta", "ampere"):
+            unsafe.setdefault(Protocol.LL128, "msccl-legacy enables it on Volta and Ampere only")
         if kind in (Kind.BROADCAST, Kind.REDUCE) and cluster.nodes > 1:
             unsafe[Protocol.SIMPLE] = f"the runtime hangs on {kind} between nodes"
         safe = [protocol for protocol in Protocol if protocol not in unsafe]
+        if not safe:
+            raise LimitError(
+                f"No protocol serves: under Simple {unsafe[Protocol.SIMPLE]}, and under LL "
+                f"{unsafe[Protocol.LL]}. Use --target torch."
+            )
         if wanted in unsafe:
             raise LimitError(f"{wanted} cannot be used: {unsafe[wanted]}. Use {' or '.join(safe)}.")
         return [wanted] if wanted else safe
@@ -196,7 +199,7 @@ class _Subject:
         room.require_elements(peers + transfers, collective.ranks)
 
     def realize(self, parameters: Parameters, room: Room) -> Realization:
-        program = self.lowerer.lower(parameters, room)
+        program = replace(self.lowerer.lower(parameters, room), buffer_bytes=room.buffer_bytes)
         layout = lay_out(self.cluster, program)
         steps = len(program.steps) * (1 + parameters.paced) + _STEPS_OF_A_WAVE * len(layout.waves)
         return Realization(

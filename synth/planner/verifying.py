@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -57,8 +58,8 @@ def verify(
     """Check a plan file or a `Plan` for hangs, races and wrong results.
 
     Checks the plan's declared size range, or only `size`. With a `cluster`, also checks the number of
-    ranks, that all thread blocks fit a GPU at once, and that connected ranks can talk. A faulty plan
-    gives a verdict; a file that is no plan at all raises `InputError`.
+    ranks, that all thread blocks fit a GPU at once, that connected ranks can talk, and that the protocol is
+    safe there. A faulty plan gives a verdict; a file that is no plan at all raises `InputError`.
     """
     size_bytes = None if size is None else parse_size(size)
     if cluster is not None:
@@ -93,8 +94,12 @@ def _check_file(
         return _check_schedule(plan, cluster)
     most = cluster.gpu.multiprocessors if cluster else None
     if isinstance(plan, Program):
-        findings = verify_program(plan, multiprocessors=most, size_bytes=size_bytes, same_bits=same_bits)
-        return findings + (_check_connections(plan, cluster) if cluster else [])
+        check = partial(verify_program, multiprocessors=most, size_bytes=size_bytes, same_bits=same_bits)
+        return (
+            _check_buffers(plan, cluster, check) + _check_connections(plan, cluster)
+            if cluster
+            else check(plan)
+        )
     findings = verify_plan(plan, multiprocessors=most, size_bytes=size_bytes, same_bits=same_bits)
     return findings + (_check_channels(plan, cluster) if cluster else [])
 
@@ -116,12 +121,29 @@ def _pairs(schedule: Schedule, cluster: Cluster) -> Iterator[tuple[Ints, Ints]]:
         yield symmetry.apply(shift, moves.src[rows]).ravel(), symmetry.apply(shift, moves.dst[rows]).ravel()
 
 
+def _check_buffers(
+    program: Program, cluster: Cluster, check: Callable[[Program], list[Finding]]
+) -> list[Finding]:
+    """Under the machine's NCCL_BUFFSIZE. A plan that needs it to be above the default gets a warning."""
+    buffer_bytes = int(cluster.constant("nccl.buffer_bytes"))
+    findings = check(replace(program, buffer_bytes=buffer_bytes))
+    if buffer_bytes <= program.buffer_bytes or not all(finding.warning for finding in findings):
+        return findings
+    needs = f"without NCCL_BUFFSIZE={buffer_bytes}, as set on {cluster.name}: "
+    faults = (finding for finding in check(program) if not finding.warning)
+    return findings + [replace(fault, message=needs + fault.message, warning=True) for fault in faults]
+
+
 def _check_connections(program: Program, cluster: Cluster) -> list[Finding]:
-    """The runtime connects every declared peer, used or not."""
+    """The runtime connects every declared peer, used or not, and runs the plan's protocol unchecked."""
+    from synth.costmodel.protocols import unsafe_protocols
+
     blocks = program.blocks
     rows = np.flatnonzero((blocks.send > NONE) & (blocks.send < program.ranks) & (blocks.send != blocks.rank))
     src, dst = blocks.rank[rows], blocks.send[rows]
     faults = _check_cluster(cluster, program.ranks, [(src, dst)])
+    if not faults and (reason := unsafe_protocols(cluster).get(program.protocol)):
+        return [Finding("protocol", f"{program.protocol} is unsafe: {reason}. Use Simple.")]
     if not faults and hangs_across_nodes(program) and cluster.nodes > 1:
         return [Finding("cluster", f"{program.kind} with Simple hangs across nodes. Use LL or LL128.")]
     return faults

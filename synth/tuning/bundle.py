@@ -79,7 +79,7 @@ def tune(
         check = _add_scripts(draft, tables, env)
         for_stock = runtimes.requests_for("nccl", TUNER_KINDS, *options)
         stock_runs = [run for run in runs if target == "nccl" or not run.tuned]
-        contents.add_tuner_file(draft, _tables(supply, for_stock, stock_runs))
+        contents.add_tuner_file(draft, supply.cluster, _tables(supply, for_stock, stock_runs))
         if target == "torch":
             contents.add_cluster_file(draft, model)
         contents.add_table(draft, tables[0], rows, cluster=model.name, check=check)

@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from synth.costmodel.protocols import unsafe_on_network
 from synth.targets.msccl.limits import LIMITS
 from synth.topology.loading import write_cluster_file
 from synth.topology.model import Cluster
@@ -71,8 +72,8 @@ def add_table(draft: Draft, table: Table, rows: Sequence[ListedRow], **more: obj
     draft.add(TABLE_FILE, json.dumps(document, indent=2).encode() + b"\n")
 
 
-def add_tuner_file(draft: Draft, tables: Sequence[Table]) -> None:
-    draft.add(runtimes.TUNER_FILE, f"# {MARK}\n{tuner_rows(tables)}".encode())
+def add_tuner_file(draft: Draft, cluster: Cluster, tables: Sequence[Table]) -> None:
+    draft.add(runtimes.TUNER_FILE, f"# {MARK}\n{tuner_rows(tables, unsafe_on_network(cluster))}".encode())
 
 
 def add_cluster_file(draft: Draft, cluster: Cluster) -> None:

@@ -7,11 +7,12 @@ row says 0, and the last rows match every call.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from itertools import groupby
 from operator import attrgetter
 
 from synth.kinds import Kind
+from synth.targets.call import Protocol
 from synth.tuning.table import Table
 
 TUNER_KINDS = (Kind.ALLGATHER, Kind.REDUCESCATTER, Kind.ALLREDUCE)
@@ -20,16 +21,20 @@ _UNBOUNDED = (1 << 63) - 1  # to the plugin, 0 is a bound like any other
 _ANY = -1
 _OWN_CHANNELS = 0
 # The first row that matches and is available wins, and ring with Simple is always available.
-_FALLBACKS = ((256 << 10, "ll"), (16 << 20, "ll128"), (_UNBOUNDED, "simple"))
+_FALLBACKS = ((256 << 10, Protocol.LL), (16 << 20, Protocol.LL128), (_UNBOUNDED, Protocol.SIMPLE))
 
 
-def tuner_rows(tables: Iterable[Table]) -> str:
+def tuner_rows(tables: Iterable[Table], unsafe: Container[Protocol]) -> str:
     """From tables for the target `nccl`."""
     lines = ["# collective, min bytes, max bytes, algorithm, protocol, channels, nodes, ranks"]
     lines += [line for table in tables for line in _lines(table)]
     lines.append("# Any other call. Without these rows it would run on one channel.")
     for kind in (*TUNER_KINDS, Kind.BROADCAST, Kind.REDUCE):
-        lines += [_line(kind, 0, high, "ring", protocol, _ANY, _ANY) for high, protocol in _FALLBACKS]
+        lines += [
+            _line(kind, 0, high, "ring", protocol.lower(), _ANY, _ANY)
+            for high, protocol in _FALLBACKS
+            if protocol not in unsafe
+        ]
     return "\n".join(lines) + "\n"
 
 

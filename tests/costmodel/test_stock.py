@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 import synth
-from synth.costmodel.rates import ll128_is_safe
 from synth.costmodel.stock import stock, stock_curve
 from synth.files import data_folder
 from synth.kinds import Kind
@@ -122,10 +121,6 @@ def test_a_gather_waits_only_for_nics_on_the_rail_of_its_root(nodes):
     )
     assert elsewhere_us == pytest.approx(healthy_us, rel=0.01)
     assert own_us == pytest.approx(2 * healthy_us, rel=0.05)
-
-
-def test_ll128_needs_nvlink_and_a_gpu_known_for_it():
-    assert [ll128_is_safe(synth.cluster(name)) for name in ("ndv4", "ncv4", "mi300x")] == [True, False, False]
 
 
 @pytest.mark.parametrize("kind", EVEN_KINDS)

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 FIFO_DEPTH = {Protocol.SIMPLE: 2, Protocol.LL: 8, Protocol.LL128: 8}
 """The transfers that a sender can leave unreceived on one connection."""
 
+BUFFER_BYTES = 4 << 20
+"""The default of NCCL_BUFFSIZE: what one connection holds under Simple."""
+
 # Under Simple a group of fused `re` adds dst last, so a sum's bits depend on two things that no step shows.
 GROUP_ENDS_AT = 16
 """The loader ends a group at this `re` of each block, wherever in the group that is."""
@@ -51,6 +54,11 @@ class Limits:
     def fuses(self) -> bool:
         """Whether one step can receive and also reduce or send."""
         return "rrcs" in self.ops
+
+    def with_buffer(self, buffer_bytes: float) -> Limits:
+        """Under another NCCL_BUFFSIZE."""
+        payload_bytes = max(int(buffer_bytes) // FIFO_DEPTH[Protocol.SIMPLE], 1)
+        return replace(self, payload_bytes={**self.payload_bytes, Protocol.SIMPLE: payload_bytes})
 
     def resident_blocks(self, multiprocessors: int) -> int:
         """Any number of blocks up to this runs on such a GPU. All blocks spin, so all must be resident."""

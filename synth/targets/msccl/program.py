@@ -11,7 +11,7 @@ import numpy as np
 from synth.arrays import Bools, Ints, freeze
 from synth.kinds import Kind
 from synth.targets.call import Protocol
-from synth.targets.msccl.limits import size_ratio
+from synth.targets.msccl.limits import BUFFER_BYTES, LIMITS, Limits, size_ratio
 
 NONE = -1
 """No peer, or no wait."""
@@ -115,6 +115,11 @@ class Program:
     blocks: Blocks
     steps: Steps
     root: int | None = 0  # None: the file does not say
+    buffer_bytes: int = BUFFER_BYTES  # NCCL_BUFFSIZE where it runs, which no file says
+
+    @cached_property
+    def limits(self) -> Limits:
+        return LIMITS[self.target].with_buffer(self.buffer_bytes)
 
     @cached_property
     def first_block(self) -> Ints:

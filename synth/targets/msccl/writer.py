@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from synth.arrays import Ints
-from synth.targets.msccl.limits import LIMITS, size_ratio
+from synth.targets.msccl.limits import size_ratio
 from synth.targets.msccl.program import Op, Program
 
 _NAME_LENGTH = 63  # what the legacy loader keeps
@@ -25,7 +25,7 @@ def write_program(program: Program, stream: BinaryIO) -> None:
 
 
 def _header(program: Program) -> dict[str, object]:
-    limits, ratio = LIMITS[program.target], size_ratio(program.kind, program.ranks)
+    limits, ratio = program.limits, size_ratio(program.kind, program.ranks)
     # The loaders decode no entities, so a name is cut down to characters that need none.
     name = re.sub(r"[^\w.,:+()-]+", "_", program.name, flags=re.ASCII)[:_NAME_LENGTH]
     header: dict[str, object] = {

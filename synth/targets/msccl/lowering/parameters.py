@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 from typing import Annotated
 
 import numpy as np
@@ -12,7 +13,8 @@ from msgspec import Meta
 from synth.arrays import Ints
 from synth.errors import LimitError
 from synth.targets.call import Call, Protocol
-from synth.targets.msccl.limits import LIMITS, Limits
+from synth.targets.msccl.limits import BUFFER_BYTES, LIMITS, Limits
+from synth.topology.model import Cluster
 
 _ANOTHER_PLAN = "Try another algorithm, fewer ranks, or a target without this limit, such as torch."
 TAPERED_THICKNESS = 4  # the mean thickness of tapered slices
@@ -68,10 +70,17 @@ class Room:
 
     call: Call
     multiprocessors: int
+    buffer_bytes: int = BUFFER_BYTES
 
-    @property
+    @staticmethod
+    def on(cluster: Cluster, call: Call) -> Room:
+        """A plan that ends with small buffers ends with larger ones, so it holds with or without a plugin."""
+        buffer_bytes = min(BUFFER_BYTES, int(cluster.constant("nccl.buffer_bytes")))
+        return Room(call, cluster.gpu.multiprocessors, buffer_bytes)
+
+    @cached_property
     def limits(self) -> Limits:
-        return LIMITS[self.call.target]
+        return LIMITS[self.call.target].with_buffer(self.buffer_bytes)
 
     @property
     def blocks(self) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from synth.arrays import Ints
 from synth.targets.call import Finding
 from synth.targets.msccl.execution import Outcome, execute
-from synth.targets.msccl.limits import FIFO_DEPTH, LIMITS
+from synth.targets.msccl.limits import FIFO_DEPTH
 from synth.targets.msccl.matching import Matching
 from synth.targets.msccl.program import NONE, RECEIVES, SENDS, Program
 from synth.targets.msccl.verifier.memory import at_step, step_name
@@ -18,7 +18,7 @@ from synth.units import format_size
 
 def check_connections(program: Program, matching: Matching, size_bytes: int | None) -> list[Finding]:
     """Larger messages only add transfers, so a plan that ends at its largest size ends at all of them."""
-    limits, depth, length = LIMITS[program.target], FIFO_DEPTH[program.protocol], program.buffer_length
+    limits, depth, length = program.limits, FIFO_DEPTH[program.protocol], program.buffer_length
     largest = size_bytes or program.max_bytes
     fewest = limits.chunks_per_transfer(program.protocol, -(-largest // length)) if largest else 1
     sends = SENDS[program.steps.op]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from synth.kinds import Kind
 from synth.targets.call import Finding, Protocol
-from synth.targets.msccl.limits import LIMITS, Limits
+from synth.targets.msccl.limits import Limits
 from synth.targets.msccl.program import Buffer, Program
 from synth.units import format_size
 
@@ -14,7 +14,7 @@ _LARGE_BYTES = 64 << 30  # about the memory of one GPU
 
 
 def check_header(program: Program, size_bytes: int | None) -> list[Finding]:
-    limits = LIMITS[program.target]
+    limits = program.limits
     faults = [Finding("limit", message) for message in _faults(program, limits, size_bytes)]
     return faults or [
         Finding("selection", text, warning=True) for text in _warnings(program, limits, size_bytes)

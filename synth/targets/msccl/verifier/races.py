@@ -11,7 +11,6 @@ from synth.arrays import Bools, Ints
 from synth.kinds import Kind
 from synth.targets.call import Finding, Protocol
 from synth.targets.msccl.execution import spread
-from synth.targets.msccl.limits import LIMITS
 from synth.targets.msccl.program import NONE, READS, WRITES, Op
 from synth.targets.msccl.verifier.data import round_trips
 from synth.targets.msccl.verifier.memory import Memory, step_name
@@ -98,7 +97,7 @@ def _finished_reading(memory: Memory, pairs: _Conflicts) -> tuple[Ints, Bools]:
     That is the next step of its block. If there is none, only the arrival of its message is proof.
     """
     program, steps = memory.program, memory.program.steps
-    affected = LIMITS[program.target].ll_send_signals_early and program.protocol is Protocol.LL
+    affected = program.limits.ll_send_signals_early and program.protocol is Protocol.LL
     doubtful = pairs.first_reads & (steps.op[pairs.first] == Op.S) & affected
     has_next = pairs.first + 1 < program.first_step[1:][steps.block[pairs.first]]
     return pairs.first + (doubtful & has_next), doubtful

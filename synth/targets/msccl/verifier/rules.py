@@ -8,7 +8,7 @@ import numpy as np
 
 from synth.arrays import Bools, Ints, group_rows
 from synth.targets.call import Finding
-from synth.targets.msccl.limits import LIMITS, Limits
+from synth.targets.msccl.limits import Limits
 from synth.targets.msccl.matching import Matching
 from synth.targets.msccl.program import NONE, READS, RECEIVES, SENDS, WRITES, Buffer, Op, Program
 from synth.targets.msccl.verifier.memory import at_block, at_step, buffer_lengths, fused, step_name
@@ -22,7 +22,7 @@ _HOPPER_MULTIPROCESSORS = 132
 
 
 def check_rules(program: Program, multiprocessors: int | None) -> list[Finding]:
-    limits = LIMITS[program.target]
+    limits = program.limits
 
     def at_rank(_: Program, rank: int, check: str, message: str) -> Finding:
         return Finding(check, message, rank)
