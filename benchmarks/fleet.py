@@ -12,7 +12,7 @@ from measure import print_table
 from synth.fleet.diagnosis import diagnose
 from synth.fleet.placement import place, step_us
 from synth.fleet.probe_rounds import plan_probes
-from synth.topology.loading import build
+from synth.importers.loading import build
 from synth.topology.schema import Description, Fabric
 
 TRIALS = 100

@@ -12,7 +12,7 @@ from measure import print_table
 
 import synth
 from synth.costmodel.staged import analyse_stages
-from synth.planner.matrices import read_traffic
+from synth.importers.matrices import read_traffic
 from synth.solve.uneven import plan_exchange, prepare
 
 TOKEN_BYTES = 16384

@@ -13,18 +13,18 @@ from synth.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from synth.costmodel.calibration import Calibration, calibrate
+    from synth.importers.loading import cluster
     from synth.launch.setup import Setup, init
     from synth.planner.costing import Prediction, cost
     from synth.planner.planning import plan
     from synth.planner.result import Plan
     from synth.planner.verifying import Verdict, verify
-    from synth.topology.loading import cluster
     from synth.topology.model import Cluster
     from synth.tuning.bundle import Bundle, tune
     from synth.tuning.lookups import Config, lookup
 
 _HOMES = {
-    "cluster": "synth.topology.loading",
+    "cluster": "synth.importers.loading",
     "Cluster": "synth.topology.model",
     "plan": "synth.planner.planning",
     "Plan": "synth.planner.result",

@@ -40,7 +40,7 @@ def command(
       synth calibrate ndv5 allreduce.log alltoall.log --nodes 2 -o ours.toml
     """
     from synth.costmodel.calibration import calibrate
-    from synth.topology import loading
+    from synth.importers import loading
 
     if output is not None:
         require_writable(output)

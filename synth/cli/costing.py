@@ -59,8 +59,8 @@ def command(
       synth cost ndv5 nccl:allreduce --nodes 2 --size 1MB --size 1GB
       synth cost ndv4 a2a.xml --nodes 4 --size 1MB --simulate --trace a2a.json
     """
+    from synth.importers import loading
     from synth.planner.costing import cost
-    from synth.topology import loading
 
     with progress(f"Pricing {what}"):
         machine = loading.cluster(cluster, nodes=nodes, fabric=fabric, ranks=ranks)

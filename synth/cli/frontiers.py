@@ -55,8 +55,8 @@ def command(
       synth frontier dgx1 allgather --chunks 6 --steps 3 --rounds 7 -o allgather.xml
     """
     from synth import files, units
+    from synth.importers import loading
     from synth.planner.frontiers import frontier, plan_from
-    from synth.topology import loading
 
     if path := settings.pop("output"):
         files.require_writable(path)

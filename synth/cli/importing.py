@@ -28,9 +28,9 @@ def command(
       nvidia-smi topo -m > node.txt
       synth topology import node.txt /etc/slurm/topology.conf --like ndv5 -o cluster.toml
     """
+    from synth.importers.loading import build
+    from synth.importers.topology import import_files
     from synth.topology.documents import format_description, write_cluster_file
-    from synth.topology.importers import import_files
-    from synth.topology.loading import build
 
     imported = import_files(paths, like, nodes)
     build(imported.description, name=paths[0])  # never write a file that cannot be used

@@ -54,7 +54,7 @@ def command(
     """
     from synth import files
     from synth.fleet.placement import place, read_hosts
-    from synth.topology import loading
+    from synth.importers import loading
 
     size_bytes, names = parse_size(size), None if hosts is None else read_hosts(hosts)
     with progress("Placing"):

@@ -46,7 +46,7 @@ def plan(
     """
     from synth import files
     from synth.fleet import probe_files, probe_rounds
-    from synth.topology import loading
+    from synth.importers import loading
 
     with progress("Choosing tests"):
         built = loading.cluster(cluster, nodes=nodes, fabric=fabric, ranks=ranks)
@@ -100,7 +100,7 @@ def judge(
       synth probe judge ndv5 results.csv --nodes 64 -o today.toml
     """
     from synth.fleet import diagnosis, probe_files, probe_rounds
-    from synth.topology import loading
+    from synth.importers import loading
 
     with progress("Judging"):
         built = loading.cluster(cluster, nodes=nodes, fabric=fabric, ranks=ranks)

@@ -54,8 +54,8 @@ def command(
       synth report ndv4 --nodes 4 a2a.xml alltoall_perf.log -o report.html
     """
     with progress(f"Reading {cluster}") as tell:
+        from synth.importers import loading
         from synth.report.page import write_report
-        from synth.topology import loading
 
         machine = loading.cluster(cluster, nodes=nodes, fabric=fabric, ranks=ranks)
         report = write_report(

@@ -62,7 +62,7 @@ def show(
       synth topology show ndv4 --nodes 4 --fabric rail-only
       synth topology show cluster.toml --json
     """
-    from synth.topology import loading
+    from synth.importers import loading
     from synth.topology.summary import summarize
 
     with progress(f"Reading {cluster}"):

@@ -44,7 +44,7 @@ def command(
         raise InputError("--nodes, --fabric and --ranks describe a cluster. Name one with --cluster.")
     machine = None
     if cluster is not None:
-        from synth.topology import loading
+        from synth.importers import loading
 
         machine = loading.cluster(cluster, nodes=nodes, fabric=fabric, ranks=ranks)
     verdicts = []

@@ -15,17 +15,17 @@ from synth.costmodel.curve import Curve
 from synth.costmodel.fitting import Factor, Sweep, fit, values_of
 from synth.costmodel.forwarding import with_forwarding
 from synth.costmodel.layout import lay_out
-from synth.costmodel.logs import Log, read_logs
 from synth.costmodel.msccl import price
 from synth.costmodel.rates import kernel_constants, link_constants
 from synth.costmodel.stock import Stock, parse_algorithm, stock
 from synth.errors import InputError
 from synth.files import StrPath
+from synth.importers import loading
+from synth.importers.logs import Log, read_logs
 from synth.kinds import Kind
 from synth.targets.call import Protocol
 from synth.targets.msccl.program import Program
 from synth.targets.msccl.reader import read_program
-from synth.topology import loading
 from synth.topology.documents import write_cluster_file
 from synth.topology.model import Cluster, Constant
 

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from synth.errors import InputError, SynthError
+from synth.importers import loading
 from synth.kinds import TUNED_KINDS, Kind
 from synth.planner.planning import plan
 from synth.planner.search import Progress
-from synth.topology import loading
 from synth.topology.model import Cluster
 from synth.topology.summary import switches_and_ports
 from synth.units import parse_size

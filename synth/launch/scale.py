@@ -9,7 +9,7 @@ import msgspec
 
 from synth.errors import InputError
 from synth.files import StrPath
-from synth.topology import loading
+from synth.importers import loading
 from synth.topology.launchers import Job, job_from_environment
 from synth.topology.model import Cluster
 from synth.topology.schema import Description

@@ -21,13 +21,13 @@ from synth.costmodel.trace import write_trace
 from synth.costmodel.traffic import require_queue_pairs
 from synth.errors import InfeasibleError, InputError, TopologyError
 from synth.files import StrPath, require_writable
+from synth.importers import loading
 from synth.kinds import Kind
 from synth.planner.plan_files import AnyPlan, read_plan
 from synth.schedule import Schedule
 from synth.targets.call import Protocol
 from synth.targets.msccl.program import Program
 from synth.targets.mscclpp.program import ExecutionPlan
-from synth.topology import loading
 from synth.topology.model import Cluster
 from synth.units import format_size, parse_size
 

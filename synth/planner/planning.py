@@ -11,9 +11,10 @@ from synth import dsl
 from synth.costmodel.stock import stock_curve
 from synth.errors import InfeasibleError, InputError, LimitError, unknown_name
 from synth.files import StrPath
+from synth.importers import loading
+from synth.importers.matrices import Table
 from synth.kinds import Kind
 from synth.planner.backend import Realization, backend_for
-from synth.planner.matrices import Table
 from synth.planner.result import Plan, plan_of
 from synth.planner.search import Progress, Search
 from synth.planner.uneven import plan_uneven
@@ -23,7 +24,6 @@ from synth.solve.budget import Effort
 from synth.solve.pinning import pin
 from synth.solve.sketch import Sketch, read_sketch
 from synth.targets.call import NCCL_LOADS_NO_PLANS, Call, Protocol, parse_target
-from synth.topology import loading
 from synth.topology.model import Cluster
 from synth.units import ELEMENT_BYTES, parse_dtype, parse_size
 

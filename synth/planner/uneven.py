@@ -11,9 +11,9 @@ from synth.arrays import Ints, group_rows
 from synth.costmodel.links import analyse_schedule
 from synth.costmodel.stock import stock_curve
 from synth.errors import InfeasibleError, InputError, VerificationError
+from synth.importers.matrices import Table, read_traffic
 from synth.kinds import Kind
 from synth.planner.backend import Realization, backend_for
-from synth.planner.matrices import Table, read_traffic
 from synth.planner.result import Plan, plan_of
 from synth.planner.search import Candidate
 from synth.schedule import Schedule

@@ -63,7 +63,7 @@ def verify(
     """
     size_bytes = None if size is None else parse_size(size)
     if cluster is not None:
-        from synth.topology import loading  # slow to import, and seldom needed
+        from synth.importers import loading  # slow to import, and seldom needed
 
         cluster = loading.cluster(cluster)
     if isinstance(plan, str | os.PathLike):

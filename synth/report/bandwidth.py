@@ -15,8 +15,8 @@ from matplotlib.ticker import NullLocator
 
 from synth.arrays import Bools, Floats, Ints, runs
 from synth.costmodel.curve import Curve
-from synth.costmodel.logs import Log
 from synth.costmodel.stock import stock_curve
+from synth.importers.logs import Log
 from synth.kinds import Kind
 from synth.report import drawing
 from synth.report.drawing import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, RED, SKY, label, picture

@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from synth.costmodel.curve import Curve
-from synth.costmodel.logs import Log, read_logs
 from synth.errors import InfeasibleError, InputError, LimitError, VerificationError
 from synth.files import StrPath, read_bytes
+from synth.importers.logs import Log, read_logs
 from synth.kinds import TUNED_KINDS, Kind
 from synth.planner import planning
 from synth.planner.costing import curve_of

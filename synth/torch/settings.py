@@ -11,12 +11,12 @@ import msgspec
 
 from synth.errors import InputError
 from synth.files import StrPath
+from synth.importers import loading
 from synth.kinds import Kind
 from synth.planner.result import Plan
 from synth.schedule import Schedule
 from synth.schedule.checker import check_schedule
 from synth.schedule.stored import encode_schedule, read_schedule
-from synth.topology import loading
 from synth.topology.model import Cluster
 from synth.torch.agreement import digest
 from synth.version import __version__

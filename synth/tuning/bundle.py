@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 
 from synth.errors import InputError
 from synth.files import StrPath
+from synth.importers import loading
 from synth.kinds import Kind
 from synth.targets.call import parse_target
 from synth.targets.msccl.limits import LIMITS
-from synth.topology import loading
 from synth.topology.model import Cluster
 from synth.tuning import contents, folders, runtimes, scripts
 from synth.tuning.measured import Run, correction_of, read_runs

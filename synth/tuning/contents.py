@@ -12,8 +12,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from synth.costmodel.protocols import unsafe_on_network
+from synth.importers.loading import write_cluster_file
 from synth.targets.msccl.limits import LIMITS
-from synth.topology.loading import write_cluster_file
 from synth.topology.model import Cluster
 from synth.tuning import runtimes
 from synth.tuning.folders import MARK, Draft

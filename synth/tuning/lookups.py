@@ -81,7 +81,7 @@ def lookup(
         if found:
             return _config(found, size_bytes)
 
-    from synth.topology import loading
+    from synth.importers import loading
     from synth.tuning.tables import Supply
 
     model = loading.cluster(cluster, nodes=nodes, fabric=fabric, ranks=ranks)
@@ -179,7 +179,7 @@ def _why(table: Table, row: Row, time_us: float | None, baseline_us: float | Non
 
 
 def _shipped_plan_file(shelf: shipped.Shelf, table: Table, row: Row) -> bytes:
-    from synth.topology import loading
+    from synth.importers import loading
 
     return _plan_file(loading.cluster(shelf.node, nodes=shelf.nodes), shelf.with_schedules(table), row)
 

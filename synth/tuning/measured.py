@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from synth.arrays import Floats, Ints
-from synth.costmodel.logs import Log, read_logs
 from synth.errors import InputError
 from synth.files import StrPath, read_text
+from synth.importers.logs import Log, read_logs
 from synth.kinds import Kind
 from synth.tuning.runtimes import selects
 from synth.tuning.table import Table

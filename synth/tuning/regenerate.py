@@ -11,9 +11,9 @@ import msgspec
 from msgspec.structs import replace
 
 from synth.files import write_text
+from synth.importers import loading
 from synth.kinds import TUNED_KINDS
 from synth.targets.call import parse_target
-from synth.topology import loading
 from synth.tuning import runtimes, shipped
 from synth.tuning.measured import Correction
 from synth.tuning.sweep import sweep

@@ -8,7 +8,7 @@ import pytest
 import synth
 from synth.fleet import host_orders
 from synth.fleet.placement import place, read_hosts, step_us
-from synth.topology.loading import build
+from synth.importers.loading import build
 from synth.topology.schema import Description, Fabric
 from tests.importers.helpers import TREE, mutated
 

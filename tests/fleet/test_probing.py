@@ -11,7 +11,7 @@ import synth
 from synth.fleet import probe_files
 from synth.fleet.diagnosis import diagnose
 from synth.fleet.probe_rounds import plan_probes
-from synth.topology.loading import build
+from synth.importers.loading import build
 from synth.topology.schema import Description, Fabric
 from tests.importers.helpers import SAMPLES, imported, mutated
 

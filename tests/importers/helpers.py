@@ -2,7 +2,7 @@
 
 import random
 
-from synth.topology.importers import import_files
+from synth.importers.topology import import_files
 
 
 def smi(gpus, between, nics=(), legend=True):

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 import synth
-from synth.topology.loading import build
+from synth.importers.loading import build
 from tests.importers import helpers
 from tests.importers.helpers import SAMPLES, beside, ibnetdiscover, imported, rail_cables, rocm, smi
 

@@ -3,7 +3,7 @@ import os
 import pytest
 
 import synth
-from synth.topology.importers import this_machine
+from synth.importers.topology import this_machine
 from synth.topology.launchers import Job, job_from_environment
 from tests.importers import helpers
 

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from synth.collective import Collective
 from synth.errors import InputError
+from synth.importers.loading import build
 from synth.kinds import Kind
 from synth.schedule import Moves, Schedule
 from synth.solve.pinning import pin, require_pinned
-from synth.topology.loading import build
 from tests.topology.helpers import EXAMPLES, all_pairs, example, made
 
 

@@ -3,7 +3,7 @@ import random
 import numpy as np
 
 from synth.files import data_folder
-from synth.topology.loading import build, cluster
+from synth.importers.loading import build, cluster
 from synth.topology.schema import Description, Fabric, Link, Node
 
 EXAMPLES = sorted((data_folder("topologies") / "examples").glob("*.toml"))

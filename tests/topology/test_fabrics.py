@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from synth.errors import TopologyError
-from synth.topology.loading import cluster
+from synth.importers.loading import cluster
 from synth.topology.model import LinkKind
 from synth.topology.summary import switches_and_ports
 from tests.topology.helpers import capacities, example, made, path, rates

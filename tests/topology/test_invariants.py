@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from synth.importers.loading import cluster
 from synth.topology import catalogue
-from synth.topology.loading import cluster
 from synth.topology.model import LinkKind
 from tests.topology.helpers import EXAMPLES, all_pairs, example, made, random_link_list
 

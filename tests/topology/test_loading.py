@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from synth.errors import InputError, SynthError
-from synth.topology.loading import cluster, write_cluster_file
+from synth.importers.loading import cluster, write_cluster_file
 from synth.topology.model import Constant
 from tests.topology.helpers import EXAMPLES, example, made
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from synth.importers.loading import cluster
 from synth.topology import catalogue
-from synth.topology.loading import cluster
 from synth.topology.model import LinkKind
 from synth.topology.schema import Link, Node
 from tests.topology.helpers import capacities, example, linked, made, path

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from synth.topology.loading import cluster
+from synth.importers.loading import cluster
 from tests.topology.helpers import example, linked, made
 
 

@@ -4,13 +4,13 @@ from msgspec.structs import replace
 
 import synth
 from synth.costmodel.stock import stock_curve
+from synth.importers.loading import build
 from synth.kinds import Kind
 from synth.planner.backend import backend_for
 from synth.planner.search import Search
 from synth.schedule.checker import check_schedule
 from synth.solve.baselines import BASELINES
 from synth.targets.call import Call
-from synth.topology.loading import build
 from synth.topology.schema import Description, Fabric
 from synth.tuning import runtimes
 from synth.tuning.crossovers import STOCK_RUNS, Candidate, choose, rows_of, size_grid

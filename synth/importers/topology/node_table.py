@@ -6,12 +6,12 @@ import math
 import re
 from dataclasses import replace
 
+from synth.importers.topology import devices
+from synth.importers.topology.affinity import GpuNics, nics_of_gpus
+from synth.importers.topology.facts import Distance, NetworkFacts, Nic, NodeFacts, Wiring
+from synth.importers.topology.node_links import NVSWITCH, joins_all, pcie_tree, scale_up_links, wiring_of
+from synth.importers.topology.text import some
 from synth.topology import catalogue
-from synth.topology.importers import devices
-from synth.topology.importers.affinity import GpuNics, nics_of_gpus
-from synth.topology.importers.facts import Distance, NetworkFacts, Nic, NodeFacts, Wiring
-from synth.topology.importers.node_links import NVSWITCH, joins_all, pcie_tree, scale_up_links, wiring_of
-from synth.topology.importers.text import some
 from synth.topology.schema import Link, Node
 from synth.units import parse_rate
 

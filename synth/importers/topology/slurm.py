@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import yaml
 
+from synth.importers.topology.facts import NetworkFacts, Plug, Trunk
+from synth.importers.topology.text import Text, some
 from synth.topology.hostlists import MAX_HOSTS, expand_hosts, natural_order
-from synth.topology.importers.facts import NetworkFacts, Plug, Trunk
-from synth.topology.importers.text import Text, some
 
 _KEYWORDS = ("switchname=", "blockname=", "blocksizes=", "aggregatedblock=")
 _KEYS = {"switchname", "blockname", "nodes", "switches", "linkspeed", "level", "blockindex", "blocksize"}

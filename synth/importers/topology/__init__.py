@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from synth import files
 from synth.errors import InputError
 from synth.files import StrPath
-from synth.topology.importers.combining import Import, combine
-from synth.topology.importers.facts import Facts
-from synth.topology.importers.formats import read_facts
-from synth.topology.importers.this_machine import describe_this_machine
+from synth.importers.topology.combining import Import, combine
+from synth.importers.topology.facts import Facts
+from synth.importers.topology.formats import read_facts
+from synth.importers.topology.this_machine import describe_this_machine
 from synth.topology.schema import Description
 
 __all__ = ["Import", "describe", "describe_this_machine", "import_files"]

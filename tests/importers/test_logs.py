@@ -4,7 +4,7 @@ import random
 import pytest
 
 import synth
-from synth.costmodel.logs import Row, read_logs
+from synth.importers.logs import Row, read_logs
 from synth.kinds import Kind
 from tests.costmodel.helpers import table
 

@@ -8,9 +8,9 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from synth.importers.topology.facts import NetworkFacts, Plug, Trunk
+from synth.importers.topology.text import Text, some
 from synth.topology.hostlists import natural_order
-from synth.topology.importers.facts import NetworkFacts, Plug, Trunk
-from synth.topology.importers.text import Text, some
 
 _RECORD = re.compile(r'[ \t]*(Switch|Ca|Hca|Rt)[ \t]+[0-9]+[ \t]+"([^"\n]+)"(?:[ \t]*#[ \t]*"(.*)")?')
 _PORT = re.compile(r'\s*\[[0-9]+\][^"]*"([^"]+)"\[[0-9]+\]')

@@ -49,7 +49,7 @@ def cluster(
         if known := spec.strip().lower() if grids.is_grid(spec.strip()) else catalogue.resolve(spec):
             return cluster(Description(node=known), nodes=nodes, fabric=fabric, ranks=ranks)
         if spec.lower() == "auto":
-            from synth.topology.importers import describe_this_machine
+            from synth.importers.topology import describe_this_machine
 
             return build(_overridden(describe_this_machine(like, nodes), nodes, fabric, ranks), "auto")
         if not re.search(r"/|\.[A-Za-z]", spec) and not os.path.lexists(spec):
@@ -57,7 +57,7 @@ def cluster(
     path = Path(spec)
     text = files.read_text(path, MAX_FILE_BYTES if path.suffix == ".toml" else files.MAX_TEXT_BYTES)
     if path.suffix != ".toml" and not _OWN_FORMAT.search(text):
-        from synth.topology.importers import describe
+        from synth.importers.topology import describe
 
         return build(_overridden(describe([path], like, nodes, text=text), nodes, fabric, ranks), path.stem)
     with located(path, text):

@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 import re
 
-from synth.topology.importers import devices
-from synth.topology.importers.facts import MAX_GPUS_PER_NODE, Distance, NodeFacts, Pair, Wiring
-from synth.topology.importers.text import Text, table_lines
+from synth.importers.topology import devices
+from synth.importers.topology.facts import MAX_GPUS_PER_NODE, Distance, NodeFacts, Pair, Wiring
+from synth.importers.topology.text import Text, table_lines
 
 # For each table: its title in either tool, and the form of its cells.
 _TABLES = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from synth.topology.importers.facts import Distance, Nic
+from synth.importers.topology.facts import Distance, Nic
 
 GpuNics = tuple[tuple[int, ...], ...]
 

@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
+from synth.importers.topology.facts import Distance, NodeFacts, Pair, Wiring
 from synth.topology.hostlists import compress_hosts, expand_hosts
-from synth.topology.importers.facts import Distance, NodeFacts, Pair, Wiring
 from synth.topology.schema import Link, Node
 from synth.units import parse_rate
 

@@ -9,12 +9,12 @@ from typing import TypeVar
 import msgspec
 
 from synth.errors import InputError
+from synth.importers.topology.fabric_table import fabric_table, fit_node
+from synth.importers.topology.facts import Facts, NetworkFacts, NodeFacts, SizeFacts
+from synth.importers.topology.node_table import nic_gbs, nic_rate, node_table
 from synth.topology import catalogue
 from synth.topology.documents import read_node
 from synth.topology.hostlists import compress_hosts
-from synth.topology.importers.fabric_table import fabric_table, fit_node
-from synth.topology.importers.facts import Facts, NetworkFacts, NodeFacts, SizeFacts
-from synth.topology.importers.node_table import nic_gbs, nic_rate, node_table
 from synth.topology.schema import Description, Fabric, Node
 
 _Kind = TypeVar("_Kind", NodeFacts, NetworkFacts, SizeFacts)

@@ -8,8 +8,8 @@ from __future__ import annotations
 import itertools
 import re
 
-from synth.topology.importers import devices
-from synth.topology.importers.facts import (
+from synth.importers.topology import devices
+from synth.importers.topology.facts import (
     MAX_GPUS_PER_NODE,
     MAX_NICS_PER_NODE,
     Distance,
@@ -17,7 +17,7 @@ from synth.topology.importers.facts import (
     NodeFacts,
     Wiring,
 )
-from synth.topology.importers.text import Text, table_lines
+from synth.importers.topology.text import Text, table_lines
 
 _DISTANCES = {
     "PIX": Distance.SWITCH, "PXB": Distance.TREE, "PHB": Distance.BRIDGE, "C2C": Distance.BRIDGE,

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from synth.topology.importers.facts import NodeFacts, Wiring
+from synth.importers.topology.facts import NodeFacts, Wiring
 
 _PRODUCT = re.compile(r"\b(?:NVIDIA|Tesla|Instinct)[ _-]([A-Z]{1,2}[0-9]{2,3}[AX]?)\b")
 _NETWORK_OF_DEVICE = {

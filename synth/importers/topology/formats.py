@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
-from synth.topology.importers import amd_smi, ibnetdiscover, nccl_xml, nvidia_smi, slurm, taccl
-from synth.topology.importers.facts import Facts
-from synth.topology.importers.text import Text, cleaned
+from synth.importers.topology import amd_smi, ibnetdiscover, nccl_xml, nvidia_smi, slurm, taccl
+from synth.importers.topology.facts import Facts
+from synth.importers.topology.text import Text, cleaned
 
 _FORMATS = (
     (nccl_xml.recognizes, nccl_xml.read),

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import msgspec
 
+from synth.importers.topology.facts import NetworkFacts, Plug, Trunk
+from synth.importers.topology.node_table import nic_gbs, nic_rate
+from synth.importers.topology.text import some
 from synth.topology.hostlists import compress_hosts, natural_order
-from synth.topology.importers.facts import NetworkFacts, Plug, Trunk
-from synth.topology.importers.node_table import nic_gbs, nic_rate
-from synth.topology.importers.text import some
 from synth.topology.nodes import node_graph
 from synth.topology.schema import Fabric, Link, Node, Switch
 

@@ -10,8 +10,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from synth.topology import catalogue
-from synth.topology.importers.facts import (
+from synth.importers.topology.facts import (
     MAX_GPUS_PER_NODE,
     MAX_NICS_PER_NODE,
     Distance,
@@ -20,7 +19,8 @@ from synth.topology.importers.facts import (
     SizeFacts,
     Wiring,
 )
-from synth.topology.importers.text import Text, some
+from synth.importers.topology.text import Text, some
+from synth.topology import catalogue
 from synth.topology.schema import Count
 from synth.units import parse_size
 

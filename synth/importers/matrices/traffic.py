@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 from synth.arrays import Ints, positions_within
 from synth.errors import InputError
 from synth.files import StrPath, decode_text, read_bytes
-from synth.planner.matrices.sheets import MAX_COUNT, Sheet, counts_in, is_number, read_sheet, whole_count
+from synth.importers.matrices.sheets import MAX_COUNT, Sheet, counts_in, is_number, read_sheet, whole_count
 from synth.units import MAX_SIZE_BYTES, parse_size
 
 Table = StrPath | ArrayLike

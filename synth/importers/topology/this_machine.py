@@ -15,15 +15,15 @@ import msgspec
 
 from synth import files
 from synth.errors import InputError
+from synth.importers.topology import devices
+from synth.importers.topology.affinity import nics_of_gpus
+from synth.importers.topology.combining import combine
+from synth.importers.topology.facts import Distance, Nic, NodeFacts
+from synth.importers.topology.formats import read_facts
+from synth.importers.topology.node_links import wiring_of
+from synth.importers.topology.node_table import nic_gbs
 from synth.topology import catalogue
 from synth.topology.hostlists import compress_hosts, expand_hosts, natural_order
-from synth.topology.importers import devices
-from synth.topology.importers.affinity import nics_of_gpus
-from synth.topology.importers.combining import combine
-from synth.topology.importers.facts import Distance, Nic, NodeFacts
-from synth.topology.importers.formats import read_facts
-from synth.topology.importers.node_links import wiring_of
-from synth.topology.importers.node_table import nic_gbs
 from synth.topology.launchers import Job, job_from_environment
 from synth.topology.schema import Description
 

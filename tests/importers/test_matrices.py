@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from synth.errors import InputError, SynthError
-from synth.planner.matrices import read_traffic
+from synth.importers.matrices import read_traffic
 from tests.solve.uneven.helpers import mutations
 
 MATRIX = [[0, 1200, 3], [4, 0, 1234567], [7, 8, 0]]

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from lxml import etree
 
-from synth.topology.importers import devices
-from synth.topology.importers.facts import (
+from synth.importers.topology import devices
+from synth.importers.topology.facts import (
     MAX_GPUS_PER_NODE,
     MAX_NICS_PER_NODE,
     Distance,
@@ -18,7 +18,7 @@ from synth.topology.importers.facts import (
     Pair,
     Wiring,
 )
-from synth.topology.importers.text import Text
+from synth.importers.topology.text import Text
 
 _Element = etree._Element
 
