@@ -21,10 +21,11 @@ from synth.costmodel.msccl import price
 from synth.costmodel.stock import parse_algorithm, stock
 from synth.errors import InputError, SynthError
 from synth.files import read_text
+from synth.importers import loading
 from synth.kinds import Kind
 from synth.targets.call import Protocol
 from synth.targets.msccl.reader import read_program
-from synth.topology import catalogue, loading
+from synth.topology import catalogue
 from synth.topology.model import Cluster
 from synth.topology.schema import Description, Link, Node
 from synth.units import format_size
