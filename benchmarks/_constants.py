@@ -83,10 +83,10 @@ def _uses(cluster: Cluster, name: str) -> bool:
     return not name.startswith((*absent, *["nccl.nvls"] * (not cluster.constant("nccl.nvls"))))
 
 
-def ship(factors: dict[Key, Factor], logs: Floats, slopes: Floats) -> None:
+def ship(factors: dict[Key, Factor], logs: Floats, jacobian: Floats) -> None:
     """Write the fit into the data files. Each gets the constants that vary by what it describes."""
     log_of = dict(zip(factors, logs, strict=True))
-    shown = {key for key, slope in zip(factors, slopes.T, strict=True) if np.linalg.norm(slope) >= _SHOWN}
+    shown = {key for key, slope in zip(factors, jacobian.T, strict=True) if np.linalg.norm(slope) >= _SHOWN}
     for path, groups in _data_files():
         text = path.read_text()
         for name, (start, spreads) in FITTED.items():

@@ -16,14 +16,14 @@ from msgspec.structs import replace
 from synth.arrays import Floats
 from synth.costmodel.fitting import Sweep
 from synth.costmodel.forwarding import with_forwarding
-from synth.costmodel.layout import lay_out
-from synth.costmodel.msccl import price
 from synth.costmodel.stock import parse_algorithm, stock
 from synth.errors import InputError, SynthError
 from synth.files import read_text
 from synth.importers import loading
 from synth.kinds import Kind
-from synth.targets.call import Protocol
+from synth.protocols import Protocol
+from synth.targets.msccl.pricing.formula import price
+from synth.targets.msccl.pricing.layout import lay_out
 from synth.targets.msccl.reader import read_program
 from synth.topology import catalogue
 from synth.topology.model import Cluster

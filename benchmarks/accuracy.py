@@ -18,9 +18,9 @@ from measure import print_table
 
 import synth
 from synth.costmodel.fitting import fit, values_of
-from synth.costmodel.simulator import simulate
 from synth.costmodel.stock import stock_curve
 from synth.kinds import TUNED_KINDS
+from synth.targets.msccl.pricing.simulator import simulate
 from synth.units import format_size
 
 OWN_CLUSTERS = (("ndv4", 1), ("ndv4", 4), ("ndv5", 2), ("ndv2", 2), ("mi300x", 1), ("mi300x", 2))
@@ -122,9 +122,9 @@ def main():
     if not published:
         parser.error(f"{folder} has no sweep that can be predicted")
     factors = factors_for([each.sweep for each in published])
-    logs, slopes = fit([each.sweep for each in published], list(factors.values()), reuse=0.03)
+    logs, jacobian = fit([each.sweep for each in published], list(factors.values()), reuse=0.03)
     if arguments.write:
-        ship(factors, logs, slopes)
+        ship(factors, logs, jacobian)
         return
     shipped = {each: each.ratios(each.shipped) for each in published}
     print_accuracy("With the shipped constants, which flatter any sweep that they were fitted to", shipped)

@@ -11,9 +11,9 @@ import numpy as np
 from measure import print_table
 
 import synth
-from synth.costmodel.staged import analyse_stages
 from synth.importers.matrices import read_traffic
 from synth.solve.uneven import plan_exchange, prepare
+from synth.targets.torch.pricing import analyse_stages
 
 TOKEN_BYTES = 16384
 SIZES = {"256 MiB": 1 << 14, "1 GiB": 1 << 16, "4 GiB": 1 << 18}  # tokens that a rank sends, on average

@@ -15,7 +15,7 @@ import numpy as np
 
 import synth
 from synth.kinds import Kind
-from synth.targets.call import Protocol
+from synth.protocols import Protocol
 from synth.targets.msccl.program import NONE, Blocks, Op, Program, Steps
 from synth.targets.msccl.verifier import verify_program
 from synth.targets.msccl.writer import write_program

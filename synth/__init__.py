@@ -12,9 +12,9 @@ from synth.errors import InfeasibleError, InputError, LimitError, SynthError, To
 from synth.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from synth.costmodel.calibration import Calibration, calibrate
     from synth.importers.loading import cluster
     from synth.launch.setup import Setup, init
+    from synth.planner.calibration import Calibration, calibrate
     from synth.planner.costing import Prediction, cost
     from synth.planner.planning import plan
     from synth.planner.result import Plan
@@ -32,8 +32,8 @@ _HOMES = {
     "Verdict": "synth.planner.verifying",
     "cost": "synth.planner.costing",
     "Prediction": "synth.planner.costing",
-    "calibrate": "synth.costmodel.calibration",
-    "Calibration": "synth.costmodel.calibration",
+    "calibrate": "synth.planner.calibration",
+    "Calibration": "synth.planner.calibration",
     "tune": "synth.tuning.bundle",
     "Bundle": "synth.tuning.bundle",
     "lookup": "synth.tuning.lookups",

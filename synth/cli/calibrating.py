@@ -39,8 +39,8 @@ def command(
     Example:
       synth calibrate ndv5 allreduce.log alltoall.log --nodes 2 -o ours.toml
     """
-    from synth.costmodel.calibration import calibrate
     from synth.importers import loading
+    from synth.planner.calibration import calibrate
 
     if output is not None:
         require_writable(output)

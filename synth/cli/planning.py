@@ -85,7 +85,7 @@ def command(
             require_writable(path)
     with progress("Planning") as report:
         import synth
-        from synth.solve.pinning import require_pinned
+        from synth.solve.choice.pinning import require_pinned
 
         machine = synth.cluster(cluster, nodes=nodes, fabric=fabric, ranks=ranks)
         if hints is not None:

@@ -12,8 +12,7 @@ from synth.costmodel.curve import KNOT_BYTES, Term
 from synth.costmodel.outline import Outline
 from synth.costmodel.rates import US_PER_BYTE_AT_1_GBS, Rates, message_us
 from synth.kinds import Kind
-from synth.targets.call import Protocol
-from synth.targets.msccl.limits import FIFO_DEPTH
+from synth.protocols import FIFO_DEPTH, Protocol
 from synth.topology.model import Cluster, LinkKind
 
 _CHANNEL_BYTES = {Protocol.LL: 4 << 10, Protocol.LL128: 5 << 10, Protocol.SIMPLE: 32 << 10}

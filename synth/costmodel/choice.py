@@ -9,7 +9,7 @@ import numpy as np
 from synth.arrays import Floats
 from synth.costmodel.outline import Outline
 from synth.kinds import Kind
-from synth.targets.call import Protocol
+from synth.protocols import Protocol
 from synth.topology.model import Cluster, LinkKind
 
 # Triples are LL, LL128, Simple.

@@ -66,7 +66,7 @@ def bounded(name: str, value: float) -> float:
 def fit(
     sweeps: Sequence[Sweep], factors: Sequence[Factor], start: Floats | None = None, reuse: float = 0.0
 ) -> tuple[Floats, Floats]:
-    """The likeliest logarithm of each factor, and the slopes [point, factor] of the weighted errors there."""
+    """The likeliest logarithm of each factor, and there the Jacobian [point, factor] of the errors."""
     prior = np.diag([_NOISE / factor.spread for factor in factors])
 
     def residuals(logs: Floats) -> Floats:
@@ -75,11 +75,11 @@ def fit(
         )
         return np.concatenate([*errors, prior @ logs])
 
-    def slopes(logs: Floats) -> Floats:
+    def jacobian(logs: Floats) -> Floats:
         return np.vstack([*(_slopes(sweep, factors, logs, reuse) for sweep in sweeps), prior])
 
     start = np.zeros(len(factors)) if start is None else start
-    found = least_squares(residuals, start, slopes, bounds=(-12, 12), ftol=2e-4, xtol=1e-3, max_nfev=40)
+    found = least_squares(residuals, start, jacobian, bounds=(-12, 12), ftol=2e-4, xtol=1e-3, max_nfev=40)
     return found.x, found.jac[: -len(factors)] / _NOISE
 
 
@@ -96,8 +96,8 @@ def _softened(errors: Floats) -> tuple[Floats, Floats]:
 def _slopes(sweep: Sweep, factors: Sequence[Factor], logs: Floats, reuse: float) -> Floats:
     values = values_of(sweep, factors, logs)
     errors = sweep.errors(values)
-    slopes = np.zeros((len(errors), len(factors)))
+    jacobian = np.zeros((len(errors), len(factors)))
     for column, factor in enumerate(factors):
         if sweep in factor.sweeps:
-            slopes[:, column] = sweep.slope(values, errors, factor.name, reuse)
-    return (sweep.weights * _softened(errors)[1])[:, None] * slopes
+            jacobian[:, column] = sweep.slope(values, errors, factor.name, reuse)
+    return (sweep.weights * _softened(errors)[1])[:, None] * jacobian

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from synth.targets.call import Protocol
+from synth.protocols import Protocol
 from synth.topology.model import Cluster, LinkKind
 
 

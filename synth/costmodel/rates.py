@@ -8,8 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from synth.arrays import Floats
-from synth.targets.call import Protocol, parse_target
-from synth.targets.msccl.limits import LIMITS
+from synth.protocols import Protocol, transfer_bytes
 from synth.topology.model import Cluster, LinkKind
 
 US_PER_BYTE_AT_1_GBS = 1e-3
@@ -50,10 +49,9 @@ def protocol_rates(cluster: Cluster, protocol: Protocol) -> Rates:
     hop_us = by_kind(cluster, "hop_us")
     if simple:
         hop_us[LinkKind.NETWORK] += constant("network.flush_us")
-    limits = LIMITS[parse_target(None, cluster.gpu.vendor)].with_buffer(constant("nccl.buffer_bytes"))
     return Rates(
         protocol,
-        payload_bytes=limits.payload_bytes[protocol],
+        payload_bytes=transfer_bytes(cluster.gpu.vendor, constant("nccl.buffer_bytes"))[protocol],
         efficiency=1.0 if simple else constant(f"{name}.efficiency"),
         send_us_per_byte=US_PER_BYTE_AT_1_GBS / (constant("block.send_gbs") * block_share),
         copy_us_per_byte=US_PER_BYTE_AT_1_GBS / (constant("block.copy_gbs") * block_share),

@@ -18,7 +18,7 @@ from synth.costmodel.rates import kernel_constants, link_constants, protocol_rat
 from synth.costmodel.traffic import require_queue_pairs
 from synth.errors import unknown_name
 from synth.kinds import Kind
-from synth.targets.call import Protocol
+from synth.protocols import Protocol
 from synth.topology.model import Cluster, LinkKind
 
 

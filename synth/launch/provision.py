@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from synth.table import Request, Table
 from synth.targets.msccl.limits import LIMITS
 from synth.tuning import contents, folders, runtimes
 from synth.tuning.cache import key_for, spare_cache
-from synth.tuning.table import Request, Table
 from synth.tuning.tables import Supply
 
 

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING
 from synth.errors import InputError
 from synth.files import StrPath
 from synth.launch.libraries import library_warnings
+from synth.table import parse_effort, tuned_kinds
 from synth.targets.call import parse_target
 from synth.targets.msccl.limits import LIMITS
+from synth.targets.nccl.tuner_file import TUNER_KINDS
 from synth.topology.launchers import Job, job_from_environment
 from synth.tuning import runtimes
-from synth.tuning.table import parse_effort, tuned_kinds
-from synth.tuning.tuner_file import TUNER_KINDS
 from synth.units import parse_dtype
 
 if TYPE_CHECKING:

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import BinaryIO
 
 from synth.costmodel.curve import Curve
+from synth.protocols import Protocol
 from synth.schedule import Schedule
-from synth.targets.call import Call, Finding, Protocol
+from synth.targets.call import Call, Finding
 from synth.topology.model import Cluster
 
 Lowering = Mapping[str, int | str | bool]

@@ -9,25 +9,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from synth.costmodel import mscclpp, simulator
 from synth.costmodel.curve import Curve, launch_us
 from synth.costmodel.forwarding import FORWARDED, with_forwarding
 from synth.costmodel.links import analyse_schedule
-from synth.costmodel.msccl import analyse
 from synth.costmodel.protocols import unsafe_protocols
-from synth.costmodel.staged import analyse_stages
 from synth.costmodel.stock import parse_algorithm, stock, stock_curve
-from synth.costmodel.trace import write_trace
 from synth.costmodel.traffic import require_queue_pairs
 from synth.errors import InfeasibleError, InputError, TopologyError
 from synth.files import StrPath, require_writable
 from synth.importers import loading
 from synth.kinds import Kind
 from synth.planner.plan_files import AnyPlan, read_plan
+from synth.protocols import Protocol
 from synth.schedule import Schedule
-from synth.targets.call import Protocol
+from synth.targets.msccl.pricing import simulator
+from synth.targets.msccl.pricing.formula import analyse
+from synth.targets.msccl.pricing.trace import write_trace
 from synth.targets.msccl.program import Program
+from synth.targets.mscclpp import pricing as mscclpp
 from synth.targets.mscclpp.program import ExecutionPlan
+from synth.targets.torch.pricing import analyse_stages
 from synth.topology.model import Cluster
 from synth.units import format_size, parse_size
 

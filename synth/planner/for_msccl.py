@@ -11,8 +11,6 @@ import msgspec
 import numpy as np
 
 from synth.arrays import group_rows
-from synth.costmodel.layout import lay_out
-from synth.costmodel.msccl import price
 from synth.costmodel.protocols import unsafe_protocols
 from synth.errors import InputError, LimitError
 from synth.kinds import Kind
@@ -20,10 +18,13 @@ from synth.planner.backend import Lowering, Realization
 from synth.planner.msccl_guesses import Guess, guesses, most_promising
 from synth.planner.msccl_outline import Outline, link_kinds, outline
 from synth.planner.msccl_refinement import refinements
+from synth.protocols import FIFO_DEPTH, Protocol
 from synth.schedule import Schedule
-from synth.targets.call import Call, Protocol
-from synth.targets.msccl.limits import FIFO_DEPTH, LIMITS
+from synth.targets.call import Call
+from synth.targets.msccl.limits import LIMITS
 from synth.targets.msccl.lowering import Lowerer, Parameters, Room, Sharing, is_small
+from synth.targets.msccl.pricing.formula import price
+from synth.targets.msccl.pricing.layout import lay_out
 from synth.targets.msccl.program import Buffer, Program
 from synth.targets.msccl.verifier import verify_program
 from synth.targets.msccl.writer import write_program

@@ -10,15 +10,16 @@ import numpy as np
 
 from synth.arrays import Bools, Ints
 from synth.costmodel.curve import Curve
-from synth.costmodel.mscclpp import UNCALIBRATED, analyse_lanes
 from synth.errors import InputError, LimitError
 from synth.planner.backend import Lowering, Realization
+from synth.protocols import Protocol
 from synth.schedule import Schedule
-from synth.targets.call import Call, Finding, Protocol
+from synth.targets.call import Call, Finding
 from synth.targets.mscclpp import limits
 from synth.targets.mscclpp.lowering.lane import lane
 from synth.targets.mscclpp.lowering.replication import header, replicate
 from synth.targets.mscclpp.lowering.staging import Staging
+from synth.targets.mscclpp.pricing import UNCALIBRATED, analyse_lanes
 from synth.targets.mscclpp.program import ExecutionPlan, Gpu, write_plan
 from synth.targets.mscclpp.verifier import verify_plan
 from synth.topology.model import Cluster, LinkKind

@@ -14,13 +14,13 @@ import numpy as np
 from synth.arrays import group_rows, row_keys
 from synth.collective import EVERY
 from synth.costmodel.links import chunk_shares
-from synth.costmodel.staged import price_stages
 from synth.errors import InputError, LimitError
 from synth.planner.backend import Lowering, Realization
 from synth.planner.for_schedule import schedule_findings, write_schedule
 from synth.schedule import Schedule
 from synth.targets.call import Call
 from synth.targets.torch.alignment import align
+from synth.targets.torch.pricing import price_stages
 from synth.targets.torch.program import Pace
 from synth.topology.model import Cluster
 from synth.units import format_size

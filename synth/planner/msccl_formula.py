@@ -14,7 +14,7 @@ from synth.arrays import Floats
 from synth.costmodel.rates import Rates
 from synth.planner.msccl_outline import Outline
 from synth.planner.msccl_shapes import Shapes
-from synth.targets.msccl.limits import FIFO_DEPTH
+from synth.protocols import FIFO_DEPTH
 from synth.topology.model import LinkKind
 
 

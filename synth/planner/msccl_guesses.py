@@ -14,7 +14,7 @@ from synth.errors import LimitError
 from synth.planner.msccl_formula import rough_us
 from synth.planner.msccl_outline import Outline
 from synth.planner.msccl_shapes import shapes_for
-from synth.targets.call import Protocol
+from synth.protocols import Protocol
 from synth.targets.msccl.lowering import Parameters, Room, ScratchError, Sharing
 from synth.topology.model import Cluster
 

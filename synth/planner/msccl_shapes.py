@@ -14,8 +14,7 @@ import numpy as np
 from synth.arrays import Bools, Floats
 from synth.collective import Collective
 from synth.planner.msccl_outline import Outline
-from synth.targets.call import Protocol
-from synth.targets.msccl.limits import FIFO_DEPTH
+from synth.protocols import FIFO_DEPTH, Protocol
 from synth.targets.msccl.lowering import Parameters, Room, Sharing
 from synth.targets.msccl.lowering.tasks import LOCAL_LOAD
 from synth.topology.model import LinkKind

@@ -18,12 +18,13 @@ from synth.planner.backend import Realization, backend_for
 from synth.planner.result import Plan, plan_of
 from synth.planner.search import Progress, Search
 from synth.planner.uneven import plan_uneven
+from synth.protocols import Protocol
 from synth.schedule import Schedule
-from synth.solve.baselines import BASELINES
 from synth.solve.budget import Effort
-from synth.solve.pinning import pin
+from synth.solve.choice.pinning import pin
 from synth.solve.sketch import Sketch, read_sketch
-from synth.targets.call import NCCL_LOADS_NO_PLANS, Call, Protocol, parse_target
+from synth.solve.templates.baselines import BASELINES
+from synth.targets.call import NCCL_LOADS_NO_PLANS, Call, parse_target
 from synth.topology.model import Cluster
 from synth.units import ELEMENT_BYTES, parse_dtype, parse_size
 

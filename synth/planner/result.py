@@ -70,7 +70,7 @@ class Plan:
 
     def write_hints(self, path: StrPath) -> None:
         """Write the plane and spine of each connection. The cluster's routing must be `pinned`."""
-        from synth.solve.pinning import pin, require_pinned
+        from synth.solve.choice.pinning import pin, require_pinned
 
         require_pinned(self._cluster)
         pin(self._cluster, self._realization.schedule).write(path)

@@ -19,7 +19,7 @@ from synth.planner.search import Candidate
 from synth.schedule import Schedule
 from synth.solve.bound import bound
 from synth.solve.uneven import Exchange, plan_exchange, prepare
-from synth.solve.uneven.yardstick import bound_us
+from synth.solve.uneven.bound import bound_us
 from synth.targets.call import Call
 from synth.topology.model import Cluster, LinkKind
 from synth.units import format_size, format_time

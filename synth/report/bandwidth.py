@@ -20,9 +20,9 @@ from synth.importers.logs import Log
 from synth.kinds import Kind
 from synth.report import drawing
 from synth.report.drawing import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, RED, SKY, label, picture
+from synth.table import MAX_BYTES, MIN_BYTES, Request, Table
 from synth.topology.model import Cluster
 from synth.tuning.crossovers import size_grid
-from synth.tuning.table import MAX_BYTES, MIN_BYTES, Request, Table
 from synth.units import format_size
 
 SIZES: Ints = size_grid(Request(Kind.ALLREDUCE, True, "", "", "")).ravel()

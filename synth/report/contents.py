@@ -24,10 +24,10 @@ from synth.planner.verifying import verify
 from synth.report.bandwidth import Chart, plan_line, table_line
 from synth.schedule import Schedule
 from synth.solve.bound import bound
+from synth.table import ANY_DTYPE, Request, Table, parse_effort, usual_placement
 from synth.targets.msccl.program import Program
 from synth.targets.msccl.reader import MAX_FILE_BYTES
 from synth.topology.model import Cluster
-from synth.tuning.table import ANY_DTYPE, Request, Table, parse_effort, usual_placement
 from synth.tuning.tables import Supply
 from synth.tuning.workers import Workers
 from synth.units import MAX_SIZE_BYTES, parse_size

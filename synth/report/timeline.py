@@ -10,13 +10,13 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 
 from synth.arrays import Floats, Ints
-from synth.costmodel.layout import lay_out
-from synth.costmodel.msccl import program_launch_us
 from synth.costmodel.rates import protocol_rates
-from synth.costmodel.simulator import simulate
-from synth.costmodel.walk import first_iteration, step_costs
-from synth.costmodel.work import durations
 from synth.report.drawing import BLUE, GREEN, GREY, ORANGE, PALE, PURPLE, SKY, WIDTH_INCHES, picture
+from synth.targets.msccl.pricing.formula import program_launch_us
+from synth.targets.msccl.pricing.layout import lay_out
+from synth.targets.msccl.pricing.simulator import simulate
+from synth.targets.msccl.pricing.walk import first_iteration, step_costs
+from synth.targets.msccl.pricing.work import durations
 from synth.targets.msccl.program import NONE, SENDS, Op, Program
 from synth.topology.model import Cluster
 

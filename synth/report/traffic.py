@@ -8,14 +8,14 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from synth.arrays import Bools, Floats, Ints, group_rows, runs
-from synth.costmodel import mscclpp
-from synth.costmodel.layout import lay_out
 from synth.costmodel.links import chunk_shares
 from synth.costmodel.traffic import route
 from synth.planner.plan_files import AnyPlan
 from synth.schedule import Schedule
 from synth.shifts import Shifts
+from synth.targets.msccl.pricing.layout import lay_out
 from synth.targets.msccl.program import REDUCES, SENDS, Program
+from synth.targets.mscclpp import pricing as mscclpp
 from synth.topology.model import Cluster, LinkKind
 
 MAX_PHASES = 12

@@ -11,16 +11,16 @@ import numpy as np
 from synth.arrays import Ints
 from synth.errors import LimitError
 from synth.solve.budget import Effort, Stop
-from synth.solve.choice import choose, rounded
-from synth.solve.hierarchy import Hierarchy
-from synth.solve.network import Network
-from synth.solve.order import Routing
-from synth.solve.packing import Packing, pack
-from synth.solve.pool import Estimate, Pool
-from synth.solve.repair import mended, rebalanced
-from synth.solve.routes import Routes, Trees
-from synth.solve.seeds import composed_trees, handed_over, inside_paths, shortest_routes
-from synth.solve.traffic import Traffic
+from synth.solve.choice.chunks import choose, rounded
+from synth.solve.ordering.steps import Routing
+from synth.solve.repair.local_search import detoured, rebalanced
+from synth.solve.routing.demand import Demand
+from synth.solve.routing.network import Network
+from synth.solve.routing.packing import Packing, pack
+from synth.solve.routing.pool import Estimate, Pool
+from synth.solve.routing.routes import Routes, Trees
+from synth.solve.templates.composed import composed_trees, handed_over, inside_paths, shortest_routes
+from synth.solve.templates.hierarchy import Hierarchy
 
 _MAX_EDGES = 1 << 22  # that are ever listed
 _PRICING_WORK = 1 << 14  # origins times edges, up to which the LP gets all its rounds
@@ -62,7 +62,7 @@ class Request:
 @dataclass(frozen=True, eq=False)
 class Router:
     network: Network
-    traffic: Traffic
+    traffic: Demand
     root: int | None
     cut_us: float  # a known bound, for each byte of a share
     effort: Effort
@@ -131,7 +131,7 @@ class Router:
         is_irregular = not seeds and not is_flat and self._listable
         for name, whole in drafts[:2] if is_irregular else ():
             if len(whole.routes.hops.src) <= _MAX_POLISHED_HOPS:
-                routes = mended(network, whole.routes, self.cut_us)
+                routes = detoured(network, whole.routes, self.cut_us)
                 seeds.append((f"{name}-repaired", Pool.whole(network, routes)))
         if self.pricing_rounds or is_irregular or (is_flat and self._listable):
             for name, routes in shortest_routes(network, self.traffic):
@@ -174,7 +174,7 @@ class Router:
         """The shallowest trees, the best with one tree per member, and a packing of four per member."""
         if domain.ranks == 1:
             return [Trees(np.full((1, 1), -1))]
-        router = Router(domain, Traffic(True, np.arange(domain.ranks)), None, 0, self.effort, self.stop)
+        router = Router(domain, Demand(True, np.arange(domain.ranks)), None, 0, self.effort, self.stop)
         ways = []
         for split, share_bytes in ((1, 1 << 10), (1, 1 << 27), (4, 1 << 27)):
             offers = router.offers(Request(share_bytes, (split,), domain.ranks))

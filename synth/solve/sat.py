@@ -35,14 +35,14 @@ def total(
     return cp_model.LinearExpr.weighted_sum(terms, [1] * len(terms) if weights is None else weights.tolist())
 
 
-def column_prints(matrix: csc_array) -> Ints:
+def column_hashes(matrix: csc_array) -> Ints:
     """A number for each column of a matrix, the same for equal ones."""
     weights = (random_words(matrix.shape[0]) >> np.uint64(11)).astype(float)
-    prints: Ints = (weights @ matrix).view(np.int64)
-    return prints
+    hashes: Ints = (weights @ matrix).view(np.int64)
+    return hashes
 
 
 def distinct_columns(matrix: csc_array) -> Ints:
     """One of each kind of column that is not empty."""
     filled = np.flatnonzero(np.diff(matrix.indptr))
-    return np.sort(filled[np.unique(column_prints(matrix)[filled], return_index=True)[1]])
+    return np.sort(filled[np.unique(column_hashes(matrix)[filled], return_index=True)[1]])

@@ -17,18 +17,18 @@ from synth.errors import LimitError
 from synth.kinds import Kind
 from synth.schedule import Moves, Schedule
 from synth.shifts import Shifts
-from synth.solve import offers as derived
-from synth.solve.baselines import BASELINES
+from synth.solve import derived
 from synth.solve.budget import EFFORTS, Effort, Stop
-from synth.solve.cuts import allreduce_bound_us, cut_bound_us
-from synth.solve.exchanges import exchange_schedules, outer_exchanges
-from synth.solve.network import Network
-from synth.solve.order import Coalesce, Routing, fingerprints, runs_backwards
+from synth.solve.ordering.slot_schedules import SlotSchedules
+from synth.solve.ordering.steps import Coalesce, Routing, route_hashes, runs_backwards
 from synth.solve.router import Offer, Request, Router
-from synth.solve.routes import Trees
+from synth.solve.routing.cuts import allreduce_bound_us, cut_bound_us
+from synth.solve.routing.demand import Demand, Fits, allreduce_splits, shares
+from synth.solve.routing.network import Network
+from synth.solve.routing.routes import Trees
 from synth.solve.sketch import Sketch
-from synth.solve.slot_offers import SlotOffers
-from synth.solve.traffic import Fits, Traffic, allreduce_splits, shares
+from synth.solve.templates.baselines import BASELINES
+from synth.solve.templates.exchanges import exchange_schedules, outer_exchanges
 from synth.topology.model import Cluster
 
 MAX_ROUTES = 1 << 22
@@ -197,7 +197,7 @@ class Solver:
         allows = None if sketch is None else partial(self._allows, sketch)
         both_ways = self.kind is Kind.ALLREDUCE
         network = Network(cluster, symmetry, allows, both_ways=both_ways)
-        traffic, root = Traffic.of(self.kind, symmetry, self.root), self.root if self.kind.rooted else None
+        traffic, root = Demand.of(self.kind, symmetry, self.root), self.root if self.kind.rooted else None
         cut_us = (
             allreduce_bound_us(cluster) * cluster.ranks if both_ways else cut_bound_us(cluster, traffic, root)
         )
@@ -262,8 +262,8 @@ class Solver:
                     yield from outer_exchanges(grid, chunks)
 
     @cached_property
-    def _slots(self) -> SlotOffers:
-        return SlotOffers(self._router, self.kind, self.sketch)
+    def _slots(self) -> SlotSchedules:
+        return SlotSchedules(self._router, self.kind, self.sketch)
 
     def _is_reachable(self, schedule: Schedule) -> bool:
         return bool(self.cluster.paths(schedule.moves.src, schedule.moves.dst).reachable.all())
@@ -282,7 +282,7 @@ def _ranked(offers: list[Offer], request: Request) -> list[Offer]:
     distinct: dict[tuple[int, bytes], Offer] = {}
     for offer in offers:
         routing = offer.routing
-        distinct.setdefault((routing.symmetry.order, np.sort(fingerprints(routing.routes)).tobytes()), offer)
+        distinct.setdefault((routing.symmetry.order, np.sort(route_hashes(routing.routes)).tobytes()), offer)
     ranked = sorted(distinct.values(), key=request.badness)
     return [offer for place, offer in enumerate(ranked) if not any(map(offer.is_outdone_by, ranked[:place]))]
 

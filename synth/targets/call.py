@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from enum import StrEnum
 
 from synth.errors import unknown_name
+from synth.protocols import Protocol
 from synth.units import ELEMENT_BYTES
 
 PLAN_TARGETS = ("msccl", "rccl", "msccl-legacy", "mscclpp", "schedule", "torch")
@@ -20,21 +20,6 @@ def parse_target(target: str | None, vendor: str) -> str:
     if str(target).lower() not in TARGETS:
         raise unknown_name("target", str(target), TARGETS)
     return target.lower()
-
-
-class Protocol(StrEnum):
-    """How a connection frames its data."""
-
-    LL = "LL"
-    LL128 = "LL128"
-    SIMPLE = "Simple"
-
-    @staticmethod
-    def parse(name: str) -> Protocol:
-        protocols = {protocol.lower(): protocol for protocol in Protocol}
-        if str(name).lower() not in protocols:
-            raise unknown_name("protocol", str(name), protocols)
-        return protocols[name.lower()]
 
 
 @dataclass(frozen=True)

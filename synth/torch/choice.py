@@ -10,11 +10,11 @@ from typing import Any
 
 import msgspec
 
-from synth.costmodel import staged
 from synth.errors import InputError
 from synth.kinds import Kind
 from synth.schedule import Schedule
 from synth.schedule.stored import from_document, to_document
+from synth.targets.torch import pricing as staged
 from synth.targets.torch.program import Pace
 from synth.topology.model import Cluster
 from synth.torch.settings import Settings

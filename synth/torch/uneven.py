@@ -16,11 +16,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from synth.arrays import Ints
-from synth.costmodel.staged import packing_pays
 from synth.errors import InputError
 from synth.kinds import Kind
 from synth.solve.uneven import Exchange, plan_exchange, prepare
 from synth.solve.uneven.lanes import MAX_RANKS
+from synth.targets.torch.pricing import packing_pays
 from synth.targets.torch.program import Pace
 from synth.torch.agreement import Peers, digest
 from synth.torch.choice import Choice, without_cluster

@@ -13,14 +13,14 @@ from synth.errors import InputError
 from synth.files import StrPath
 from synth.importers import loading
 from synth.kinds import Kind
+from synth.table import Request, Table, parse_effort, tuned_kinds
 from synth.targets.call import parse_target
 from synth.targets.msccl.limits import LIMITS
+from synth.targets.nccl.tuner_file import TUNER_KINDS
 from synth.topology.model import Cluster
 from synth.tuning import contents, folders, runtimes, scripts
 from synth.tuning.measured import Run, correction_of, read_runs
-from synth.tuning.table import Request, Table, parse_effort, tuned_kinds
 from synth.tuning.tables import Supply
-from synth.tuning.tuner_file import TUNER_KINDS
 from synth.tuning.workers import Workers
 from synth.units import parse_dtype
 

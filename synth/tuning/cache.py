@@ -22,7 +22,7 @@ import platformdirs
 
 from synth.errors import InputError
 from synth.files import read_bytes, replacing
-from synth.tuning.table import digest
+from synth.table import digest
 from synth.version import __version__
 
 FORMAT = 1

@@ -13,13 +13,13 @@ from msgspec.structs import replace
 
 from synth.costmodel.protocols import unsafe_on_network
 from synth.importers.loading import write_cluster_file
+from synth.table import Row, Table, usual_placement
 from synth.targets.msccl.limits import LIMITS
+from synth.targets.nccl.tuner_file import tuner_rows
 from synth.topology.model import Cluster
 from synth.tuning import runtimes
 from synth.tuning.folders import MARK, Draft
 from synth.tuning.recipes import Recipe, expand
-from synth.tuning.table import Row, Table, usual_placement
-from synth.tuning.tuner_file import tuner_rows
 from synth.tuning.workers import Workers
 
 FORMAT = 1

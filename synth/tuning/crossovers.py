@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from synth.arrays import Floats, Ints, runs
-from synth.tuning.table import Request, Row, Sample
+from synth.table import Request, Row, Sample
 from synth.units import ELEMENT_BYTES
 
 MARGIN = 0.9

@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from synth.errors import InputError
+from synth.table import Request, Row
 from synth.targets.msccl.limits import LIMITS
 from synth.tuning.runtimes import JSON_FOLDER, XML_FOLDER
-from synth.tuning.table import Request, Row
 
 MARK = "Written by synth tune, which replaces it at each run."
 """Stands at the top of every file that is no plan. A plan's name ends in the checksum of its content."""

@@ -15,8 +15,8 @@ from synth.errors import InputError
 from synth.files import StrPath, read_text
 from synth.importers.logs import Log, read_logs
 from synth.kinds import Kind
+from synth.table import Table
 from synth.tuning.runtimes import selects
-from synth.tuning.table import Table
 
 TUNED_MARK = "# synth: this run has the bundle in effect"
 

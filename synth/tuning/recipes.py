@@ -8,10 +8,11 @@ from typing import Any
 
 from synth.errors import VerificationError
 from synth.planner.backend import backend_for
+from synth.protocols import Protocol
 from synth.schedule.stored import from_document
-from synth.targets.call import Call, Protocol
+from synth.table import Request, Row, Table
+from synth.targets.call import Call
 from synth.topology.model import Cluster
-from synth.tuning.table import Request, Row, Table
 from synth.units import ELEMENT_BYTES, format_size
 
 

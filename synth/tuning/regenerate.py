@@ -13,11 +13,11 @@ from msgspec.structs import replace
 from synth.files import write_text
 from synth.importers import loading
 from synth.kinds import TUNED_KINDS
+from synth.table import ANY_DTYPE
 from synth.targets.call import parse_target
 from synth.tuning import runtimes, shipped
 from synth.tuning.measured import Correction
 from synth.tuning.sweep import sweep
-from synth.tuning.table import ANY_DTYPE
 from synth.tuning.workers import Workers
 
 

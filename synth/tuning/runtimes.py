@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from synth.errors import InputError
 from synth.kinds import Kind
+from synth.table import ANY_DTYPE, Request, Table, usual_placement
 from synth.targets.msccl.limits import LIMITS
-from synth.tuning.table import ANY_DTYPE, Request, Table, usual_placement
 from synth.units import ELEMENT_BYTES
 
 if TYPE_CHECKING:

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from synth.kinds import Kind
+from synth.table import MAX_BYTES, MIN_BYTES, Table
 from synth.tuning.folders import MARK
 from synth.tuning.measured import TUNED_MARK
 from synth.tuning.runtimes import PROOFS
-from synth.tuning.table import MAX_BYTES, MIN_BYTES, Table
 
 ENV_FILE = "env.sh"
 CHECK_FILE = "check.sh"

@@ -15,8 +15,8 @@ from msgspec.structs import replace
 
 from synth.errors import InputError
 from synth.files import data_folder, read_bytes
+from synth.table import ANY_DTYPE, EFFORTS, Request, Table, digest
 from synth.topology import catalogue
-from synth.tuning.table import ANY_DTYPE, EFFORTS, Request, Table, digest
 
 FORMAT = 1
 FOLDER = data_folder("algorithms") / "tables"

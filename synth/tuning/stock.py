@@ -8,11 +8,11 @@ from synth.arrays import Floats, Ints
 from synth.costmodel.curve import KNOT_BYTES
 from synth.costmodel.stock import Stock, stock, stock_curve
 from synth.kinds import TUNED_KINDS, Kind
+from synth.table import MAX_BYTES, MIN_BYTES, Request, Row
+from synth.targets.nccl.tuner_file import TUNER_KINDS
 from synth.topology.model import Cluster
 from synth.tuning.crossovers import STOCK_RUNS, Candidate, choose, rows_of, size_grid
 from synth.tuning.measured import Correction, factors
-from synth.tuning.table import MAX_BYTES, MIN_BYTES, Request, Row
-from synth.tuning.tuner_file import TUNER_KINDS
 
 QUEUE_PAIRS = (1, 2, 4, 8, 16)
 

@@ -16,15 +16,17 @@ import numpy as np
 
 from synth.arrays import Bools, Floats, Ints
 from synth.costmodel.curve import launch_us
-from synth.costmodel.msccl import analyse
 from synth.errors import InfeasibleError, LimitError
 from synth.planner.backend import Realization, backend_for
 from synth.planner.search import Search
+from synth.protocols import Protocol
 from synth.schedule import Schedule
 from synth.schedule.stored import to_document
-from synth.targets.call import Call, Protocol
+from synth.table import MIN_BYTES, Request, Row, Table, digest, usual_placement
+from synth.targets.call import Call
 from synth.targets.msccl.limits import LIMITS
 from synth.targets.msccl.lowering import Sharing
+from synth.targets.msccl.pricing.formula import analyse
 from synth.targets.msccl.program import Program
 from synth.targets.mscclpp import limits as mscclpp
 from synth.topology.model import Cluster
@@ -32,7 +34,6 @@ from synth.tuning import runtimes
 from synth.tuning.crossovers import MARGIN, STOCK_RUNS, Candidate, choose, rows_of, size_grid, stretches
 from synth.tuning.measured import Correction, factors
 from synth.tuning.stock import best_queue_pairs, stock_rows, stock_us
-from synth.tuning.table import MIN_BYTES, Request, Row, Table, digest, usual_placement
 from synth.units import ELEMENT_BYTES
 
 MAX_SCRATCH_BYTES = 4 << 30

@@ -11,11 +11,11 @@ from synth.errors import InputError
 from synth.kinds import Kind
 from synth.schedule import Schedule
 from synth.schedule.stored import from_document
+from synth.table import ANY_DTYPE, MAX_BYTES, MIN_BYTES, Request, Table, parse_effort, usual_placement
 from synth.topology.model import Cluster
 from synth.tuning import shipped
 from synth.tuning.cache import Cache, key_for, users_cache
 from synth.tuning.measured import Correction
-from synth.tuning.table import ANY_DTYPE, MAX_BYTES, MIN_BYTES, Request, Table, parse_effort, usual_placement
 from synth.tuning.workers import Workers
 
 

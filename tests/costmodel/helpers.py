@@ -2,7 +2,7 @@ import numpy as np
 
 from synth.importers import loading
 from synth.kinds import Kind
-from synth.targets.call import Protocol
+from synth.protocols import Protocol
 from synth.targets.msccl.program import NONE, Blocks, Op, Program, Steps
 from synth.topology.schema import Constant, Description, Fabric, Link, Node
 

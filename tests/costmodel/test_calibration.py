@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import synth
-from synth.costmodel.msccl import analyse
 from synth.costmodel.stock import stock_curve
 from synth.kinds import Kind
+from synth.targets.msccl.pricing.formula import analyse
 from synth.targets.msccl.writer import write_program
 from synth.topology import catalogue
 from tests.costmodel.helpers import ring, table, with_values

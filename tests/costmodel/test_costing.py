@@ -4,8 +4,8 @@ import pytest
 
 import synth
 from synth.kinds import Kind
+from synth.protocols import Protocol
 from synth.solve.bound import bound
-from synth.targets.call import Protocol
 from synth.targets.msccl.writer import write_program
 from synth.topology.schema import Description
 from tests.costmodel.helpers import GIB, on_fabric, ring

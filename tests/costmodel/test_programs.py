@@ -3,9 +3,9 @@ import pytest
 
 import synth
 from synth.costmodel.curve import Curve, Term
-from synth.costmodel.msccl import analyse
-from synth.costmodel.simulator import simulate
-from synth.targets.call import Protocol
+from synth.protocols import Protocol
+from synth.targets.msccl.pricing.formula import analyse
+from synth.targets.msccl.pricing.simulator import simulate
 from synth.targets.msccl.program import NONE
 from synth.topology.schema import LongLink
 from tests.costmodel.helpers import (

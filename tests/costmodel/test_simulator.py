@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 import synth
-from synth.costmodel.msccl import analyse
 from synth.costmodel.sharing import Wires
-from synth.costmodel.simulator import simulate
-from synth.costmodel.trace import write_trace
 from synth.costmodel.traffic import route
-from synth.targets.call import Protocol
+from synth.protocols import Protocol
+from synth.targets.msccl.pricing.formula import analyse
+from synth.targets.msccl.pricing.simulator import simulate
+from synth.targets.msccl.pricing.trace import write_trace
 from synth.targets.msccl.program import NONE
 from tests.costmodel.helpers import GIB, MIB, all_pairs, program, ring
 

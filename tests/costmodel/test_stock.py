@@ -5,8 +5,8 @@ import synth
 from synth.costmodel.stock import stock, stock_curve
 from synth.files import data_folder
 from synth.kinds import Kind
+from synth.protocols import Protocol
 from synth.solve.bound import bound
-from synth.targets.call import Protocol
 from synth.topology import catalogue
 from tests.costmodel.helpers import GIB, SIZES, on_fabric, random_links, with_values
 

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 import synth
-from synth.costmodel.msccl import analyse
 from synth.errors import InputError, LimitError
 from synth.kinds import TUNED_KINDS, Kind
 from synth.planner import for_msccl
-from synth.solve.baselines import BASELINES
-from synth.targets.call import Call, Protocol
-from synth.targets.msccl.limits import LIMITS
+from synth.protocols import Protocol
+from synth.solve.templates.baselines import BASELINES
+from synth.targets.call import Call
+from synth.targets.msccl.pricing.formula import analyse
 from synth.targets.msccl.program import RECEIVES, SENDS, Op
 from synth.targets.msccl.reader import read_program
 from tests.targets.lowering.helpers import KINDS, random_schedule
@@ -28,7 +28,7 @@ def best(cluster, schedule, call, tries=2):
     assert 1 <= len(made) <= tries
     winner = min(made, key=lambda each: each.curve.time_us(call.size_bytes))
     assert [str(finding) for finding in winner.verify() if not finding.warning] == []
-    assert LIMITS[call.target].refusal(winner.program, call.size_bytes, 2, call.in_place) is None
+    assert winner.program.refusal(call.size_bytes, 2, call.in_place) is None
     return winner
 
 

@@ -7,9 +7,8 @@ import synth
 from synth.kinds import TUNED_KINDS, Kind
 from synth.planner import for_msccl
 from synth.planner.search import Search
-from synth.solve.baselines import BASELINES
+from synth.solve.templates.baselines import BASELINES
 from synth.targets.call import Call
-from synth.targets.msccl.limits import LIMITS
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -30,7 +29,7 @@ def test_a_poor_lowering_only_gains_and_stays_sound_within_its_budgets(kind):
     assert times_us[-1] < 0.9 * times_us[0]
     best = steps[-1]
     assert (best.blocks <= 16, best.channels <= 4, best.verify()) == (True, True, [])
-    assert LIMITS["msccl"].refusal(best.program, call.size_bytes, 2, call.in_place) is None
+    assert best.program.refusal(call.size_bytes, 2, call.in_place) is None
 
 
 def test_the_stored_lowering_of_a_refined_plan_gives_that_plan():

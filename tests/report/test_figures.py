@@ -14,7 +14,7 @@ from synth.report.bandwidth import Chart, plan_line
 from synth.report.heat_maps import links_picture, stages_picture
 from synth.report.traffic import MAX_PHASES, traffic_of
 from synth.report.wiring import network_picture, node_picture
-from synth.solve.baselines import BASELINES
+from synth.solve.templates.baselines import BASELINES
 from tests.report.helpers import Page
 
 

@@ -13,8 +13,8 @@ from synth.kinds import TUNED_KINDS, Kind
 from synth.schedule import Moves, Schedule
 from synth.schedule.checker import check_schedule
 from synth.schedule.stored import encode_schedule, from_document, read_schedule, to_document
+from synth.solve.routing.demand import anything_fits
 from synth.solve.solver import Solver
-from synth.solve.traffic import anything_fits
 
 
 @pytest.fixture(scope="module", params=TUNED_KINDS)

@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from synth.solve.arborescence import cheapest_trees
+from synth.solve.routing.arborescence import cheapest_trees
 
 
 def spans(parent):

@@ -12,7 +12,7 @@ from synth.errors import InputError
 from synth.importers.loading import build
 from synth.kinds import Kind
 from synth.schedule import Moves, Schedule
-from synth.solve.pinning import pin, require_pinned
+from synth.solve.choice.pinning import pin, require_pinned
 from tests.topology.helpers import EXAMPLES, all_pairs, example, made
 
 

@@ -5,8 +5,8 @@ import synth
 from synth.collective import Collective
 from synth.kinds import Kind
 from synth.schedule.checker import check_schedule
+from synth.solve.ordering.slots import slotted
 from synth.solve.sketch import Sketch
-from synth.solve.slots import slotted
 
 
 def gather(name, split=1, sketch=None):

@@ -8,11 +8,11 @@ from synth import LimitError
 from synth.costmodel.links import busiest_link
 from synth.kinds import TUNED_KINDS, Kind
 from synth.schedule.checker import check_schedule
-from synth.solve.baselines import BASELINES
 from synth.solve.bound import bound
 from synth.solve.budget import EFFORTS
+from synth.solve.routing.demand import anything_fits
 from synth.solve.solver import Solver
-from synth.solve.traffic import anything_fits
+from synth.solve.templates.baselines import BASELINES
 from tests.solve.graphs import connected_links, link_list, with_faults
 
 KINDS = [kind for kind in Kind if kind is not Kind.ALLTOALLV]

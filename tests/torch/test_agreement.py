@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import synth.torch
 from synth.kinds import Kind
-from synth.solve.baselines import BASELINES
+from synth.solve.templates.baselines import BASELINES
 from synth.torch import session, settings
 from tests.torch.helpers import compare_with_torch, error_of, put_in_effect, write_cluster
 

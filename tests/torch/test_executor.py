@@ -12,7 +12,7 @@ from synth.collective import Collective
 from synth.kinds import TUNED_KINDS, Kind
 from synth.schedule import Moves, Schedule
 from synth.schedule.stored import encode_schedule
-from synth.solve.baselines import BASELINES
+from synth.solve.templates.baselines import BASELINES
 from synth.torch import choice
 from tests.torch.helpers import assert_ours_ran, bits, compare_with_torch, error_of, numbers
 

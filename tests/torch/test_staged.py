@@ -10,16 +10,17 @@ from hypothesis import strategies as st
 import synth
 from synth.collective import Collective
 from synth.costmodel.rates import protocol_rates
-from synth.costmodel.staged import gloo_time_us, price_stages
 from synth.kinds import Kind
 from synth.planner import for_torch
+from synth.protocols import Protocol
 from synth.schedule import Moves, Schedule
 from synth.schedule.checker import check_schedule
 from synth.schedule.stored import read_schedule
-from synth.solve.baselines import BASELINES
-from synth.targets.call import Call, Protocol
+from synth.solve.templates.baselines import BASELINES
+from synth.targets.call import Call
 from synth.targets.torch.alignment import align
 from synth.targets.torch.layout import Buffer
+from synth.targets.torch.pricing import gloo_time_us, price_stages
 from synth.targets.torch.program import Pace, rank_program
 from tests.torch.helpers import write_cluster
 

@@ -5,12 +5,12 @@ from functools import cache
 
 import synth
 from synth.kinds import Kind
+from synth.table import MAX_BYTES, MIN_BYTES
 from synth.targets.msccl.limits import LIMITS
 from synth.targets.msccl.reader import read_program
 from synth.tuning import runtimes
 from synth.tuning.measured import Correction
 from synth.tuning.sweep import sweep
-from synth.tuning.table import MAX_BYTES, MIN_BYTES
 
 QUICK = {"effort": "low"}
 """With `FOUR_GPUS` or a fabric, it keeps clear of the shipped tables."""

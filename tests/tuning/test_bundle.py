@@ -8,9 +8,9 @@ import pytest
 
 import synth
 from synth.kinds import Kind
+from synth.table import Request, Row, Table
 from synth.tuning import contents
 from synth.tuning.measured import TUNED_MARK
-from synth.tuning.table import Request, Row, Table
 from tests.tuning.helpers import FOUR_GPUS, assert_disjoint, files_of, write_log
 
 AWKWARD = "a b'c\"d $(touch x) `touch x` $HOME &<"

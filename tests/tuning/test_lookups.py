@@ -10,11 +10,11 @@ from click.testing import CliRunner
 
 import synth
 from synth.kinds import TUNED_KINDS, Kind
+from synth.table import Table
 from synth.targets.msccl.reader import read_program
 from synth.topology import catalogue
 from synth.tuning import cache, lookups, regenerate, shipped
 from synth.tuning.recipes import Recipe, expand
-from synth.tuning.table import Table
 from synth.tuning.tables import Supply
 from tests.tuning.helpers import FOUR_GPUS, assert_sound
 

@@ -9,7 +9,8 @@ from synth.kinds import Kind
 from synth.planner.backend import backend_for
 from synth.planner.search import Search
 from synth.schedule.checker import check_schedule
-from synth.solve.baselines import BASELINES
+from synth.solve.templates.baselines import BASELINES
+from synth.table import Request, Row
 from synth.targets.call import Call
 from synth.topology.schema import Description, Fabric
 from synth.tuning import runtimes
@@ -17,7 +18,6 @@ from synth.tuning.crossovers import STOCK_RUNS, Candidate, choose, rows_of, size
 from synth.tuning.measured import Correction
 from synth.tuning.stock import best_queue_pairs
 from synth.tuning.sweep import LEGACY_SCRATCH_BYTES, sweep
-from synth.tuning.table import Request, Row
 from synth.tuning.tables import tuned_schedule
 from tests.tuning.helpers import FOUR_GPUS, assert_sound, swept
 

@@ -16,8 +16,8 @@ from synth.schedule import Moves, Schedule
 from synth.schedule.checker import check_schedule
 from synth.shifts import Shifts
 from synth.solve.exact.graph import step_graph
-from synth.solve.exact.linear import Status
 from synth.solve.exact.step_model import StepModel, least_rounds, least_steps
+from synth.solve.linear import Status
 from synth.topology.model import Cluster
 
 MAX_VARIABLES = 2_000_000

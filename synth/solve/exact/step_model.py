@@ -18,7 +18,7 @@ from synth.collective import EVERY, Collective
 from synth.schedule import Moves
 from synth.shifts import Shifts
 from synth.solve.exact.graph import StepGraph
-from synth.solve.exact.linear import Linear, Status
+from synth.solve.linear import Linear, Status
 
 
 @dataclass(frozen=True, eq=False)

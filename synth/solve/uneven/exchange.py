@@ -36,7 +36,7 @@ class Exchange:
         return replace(self, backward=not self.backward)
 
     def fingerprint(self) -> bytes:
-        """On one cluster, exchanges with equal fingerprints have equal schedules."""
+        """On one cluster, exchanges with equal route_hashes have equal schedules."""
         columns = (
             self.counts,
             self.unit_bytes,

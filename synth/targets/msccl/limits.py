@@ -4,19 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from synth.kinds import Kind
-from synth.targets.call import Protocol
-
-if TYPE_CHECKING:
-    from synth.targets.msccl.program import Program
-
-FIFO_DEPTH = {Protocol.SIMPLE: 2, Protocol.LL: 8, Protocol.LL128: 8}
-"""The transfers that a sender can leave unreceived on one connection."""
-
-BUFFER_BYTES = 4 << 20
-"""The default of NCCL_BUFFSIZE: what one connection holds under Simple."""
+from synth.protocols import Protocol, transfer_bytes
 
 # Under Simple a group of fused `re` adds dst last, so a sum's bits depend on two things that no step shows.
 GROUP_ENDS_AT = 16
@@ -57,7 +47,7 @@ class Limits:
 
     def with_buffer(self, buffer_bytes: float) -> Limits:
         """Under another NCCL_BUFFSIZE."""
-        payload_bytes = max(int(buffer_bytes) // FIFO_DEPTH[Protocol.SIMPLE], 1)
+        payload_bytes = transfer_bytes("nvidia", buffer_bytes)[Protocol.SIMPLE]
         return replace(self, payload_bytes={**self.payload_bytes, Protocol.SIMPLE: payload_bytes})
 
     def resident_blocks(self, multiprocessors: int) -> int:
@@ -73,16 +63,6 @@ class Limits:
         unit = 1 if self.legacy and kind in (Kind.ALLGATHER, Kind.BROADCAST) else element_bytes
         return size_bytes > 0 and size_bytes % (unit * chunks * size_ratio(kind, ranks)) == 0
 
-    def refusal(self, program: Program, size_bytes: int, element_bytes: int, in_place: bool) -> str | None:
-        """Why the runtime would silently run its stock algorithm for this call; None if it takes the plan."""
-        if size_bytes < program.min_bytes or size_bytes > (program.max_bytes or size_bytes):
-            return f"{size_bytes} bytes is outside the plan's size range"
-        if not self.divides(program.kind, program.ranks, program.chunks, size_bytes, element_bytes):
-            return f"{size_bytes} bytes does not divide into the plan's {program.chunks} chunks"
-        if not (program.in_place if in_place else program.out_of_place):
-            return f"the plan does not run {'in' if in_place else 'out of'} place"
-        return None
-
 
 def size_ratio(kind: Kind, ranks: int) -> int:
     """The nccl-tests size over the size that the runtime bounds and cuts into `nchunksperloop` chunks."""
@@ -97,7 +77,7 @@ _AZURE = Limits(
     "msccl",
     _COLLECTIVES,
     _BASIC_OPS | {"rcs", "rrc", "rrs", "rrcs"},
-    {Protocol.SIMPLE: 2 << 20, Protocol.LL: 32 << 10, Protocol.LL128: 576_000},
+    transfer_bytes("nvidia"),
     blocks=1024,
     uncalled=_RCCL_ONLY,
     clustered_blocks=120,
@@ -106,7 +86,7 @@ _RCCL = Limits(
     "rccl",
     _COLLECTIVES,
     _BASIC_OPS,
-    {Protocol.SIMPLE: 2 << 20, Protocol.LL: 16 << 10, Protocol.LL128: 50_176},
+    transfer_bytes("amd"),
     blocks=64,
     awaited_block=63,
     channels=128,

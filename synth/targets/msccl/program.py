@@ -10,8 +10,8 @@ import numpy as np
 
 from synth.arrays import Bools, Ints, freeze
 from synth.kinds import Kind
-from synth.targets.call import Protocol
-from synth.targets.msccl.limits import BUFFER_BYTES, LIMITS, Limits, size_ratio
+from synth.protocols import BUFFER_BYTES, Protocol
+from synth.targets.msccl.limits import LIMITS, Limits, size_ratio
 
 NONE = -1
 """No peer, or no wait."""
@@ -135,3 +135,13 @@ class Program:
     def buffer_length(self) -> int:
         """Chunks in the larger buffer of a rank: a chunk is the message size divided by this."""
         return self.chunks * size_ratio(self.kind, self.ranks)
+
+    def refusal(self, size_bytes: int, element_bytes: int, in_place: bool) -> str | None:
+        """Why the runtime would silently run its stock algorithm for this call; None if it takes the plan."""
+        if size_bytes < self.min_bytes or size_bytes > (self.max_bytes or size_bytes):
+            return f"{size_bytes} bytes is outside the plan's size range"
+        if not self.limits.divides(self.kind, self.ranks, self.chunks, size_bytes, element_bytes):
+            return f"{size_bytes} bytes does not divide into the plan's {self.chunks} chunks"
+        if not (self.in_place if in_place else self.out_of_place):
+            return f"the plan does not run {'in' if in_place else 'out of'} place"
+        return None

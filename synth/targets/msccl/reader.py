@@ -13,7 +13,8 @@ from synth.arrays import Ints, positions_within
 from synth.errors import InputError, unknown_name
 from synth.files import StrPath, read_bytes
 from synth.kinds import Kind
-from synth.targets.call import Finding, Protocol
+from synth.protocols import Protocol
+from synth.targets.call import Finding
 from synth.targets.msccl.lexer import PLAIN_STEPS, STEP_ATTRIBUTES, STEP_WORDS, Tag, line_of, refuse, tags
 from synth.targets.msccl.limits import LIMITS, Limits, size_ratio
 from synth.targets.msccl.program import Blocks, Program, Steps

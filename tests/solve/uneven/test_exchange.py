@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import synth
-from synth.costmodel.staged import analyse_stages
 from synth.schedule.checker import check_schedule
 from synth.solve.uneven import Exchange, plan_exchange, prepare
+from synth.solve.uneven.bound import bound_us
 from synth.solve.uneven.stages import busiest_us, one_to_one
-from synth.solve.uneven.yardstick import bound_us
+from synth.targets.torch.pricing import analyse_stages
 from synth.topology.schema import Description, Fabric
 from tests.solve.uneven.helpers import zipf_tokens
 

@@ -4,9 +4,10 @@ import numpy as np
 
 from synth.collective import EVERY, Collective
 from synth.kinds import Kind
+from synth.protocols import Protocol
 from synth.schedule import Moves, Schedule
 from synth.schedule.checker import check_schedule
-from synth.targets.call import Call, Protocol
+from synth.targets.call import Call
 from synth.targets.msccl.lowering import Lowerer, Parameters, Room, Sharing
 
 KINDS = [kind for kind in Kind if kind is not Kind.ALLTOALLV]

@@ -6,7 +6,7 @@ import pytest
 
 from synth.errors import LimitError
 from synth.kinds import Kind
-from synth.targets.call import Protocol
+from synth.protocols import Protocol
 from synth.targets.msccl.lowering import Parameters, Sharing
 from synth.targets.msccl.program import SENDS, Buffer, Op
 from synth.targets.msccl.verifier import verify_program

@@ -10,7 +10,7 @@ import pytest
 
 import synth
 from synth.kinds import Kind
-from synth.targets.call import Protocol
+from synth.protocols import Protocol
 from synth.targets.msccl.lexer import LoaderError
 from synth.targets.msccl.limits import LIMITS
 from synth.targets.msccl.matching import match
@@ -154,9 +154,9 @@ def test_a_name_stays_text():
 
 def test_selection():
     program, limits = parse(ring_allreduce(3, minBytes=12, maxBytes=24)), LIMITS["msccl"]
-    taken = [size for size in range(40) if not limits.refusal(program, size, 2, in_place=True)]
+    taken = [size for size in range(40) if not program.refusal(size, 2, in_place=True)]
     assert taken == [12, 18, 24]
-    assert "out of place" in limits.refusal(program, 12, 2, in_place=False)
+    assert "out of place" in program.refusal(12, 2, in_place=False)
     assert LIMITS["msccl-legacy"].divides(Kind.ALLGATHER, 2, 4, 4, element_bytes=2)
     assert not limits.divides(Kind.ALLGATHER, 2, 4, 4, element_bytes=2)
     assert [limits.resident_blocks(n) for n in (108, 132)] == [108, 120]

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import synth
-from synth.costmodel.mscclpp import analyse
 from synth.kinds import Kind
 from synth.planner.plan_files import read_plan
+from synth.targets.mscclpp.pricing import analyse
 from tests.targets.lowering.helpers import KINDS, random_schedule, schedule_of
 from tests.targets.mscclpp.helpers import faults, findings, lower, without_each
 

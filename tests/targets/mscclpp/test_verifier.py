@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import synth
-from synth.costmodel.mscclpp import analyse
+from synth.targets.mscclpp.pricing import analyse
 from synth.targets.mscclpp.program import plan_from_document
 from tests.targets.mscclpp.helpers import faults, findings, pair, without_each
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from synth.arrays import Bools, Floats, Ints, group_rows, positions_within, row_keys, sort_order
-from synth.targets.msccl.limits import FIFO_DEPTH
+from synth.protocols import FIFO_DEPTH
 from synth.targets.msccl.lowering.layout import Far
 from synth.targets.msccl.lowering.parameters import Parameters, Room, Sharing
 from synth.targets.msccl.lowering.tasks import Tasks

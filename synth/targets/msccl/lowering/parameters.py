@@ -12,8 +12,9 @@ from msgspec import Meta
 
 from synth.arrays import Ints
 from synth.errors import LimitError
-from synth.targets.call import Call, Protocol
-from synth.targets.msccl.limits import BUFFER_BYTES, LIMITS, Limits
+from synth.protocols import BUFFER_BYTES, Protocol
+from synth.targets.call import Call
+from synth.targets.msccl.limits import LIMITS, Limits
 from synth.topology.model import Cluster
 
 _ANOTHER_PLAN = "Try another algorithm, fewer ranks, or a target without this limit, such as torch."

@@ -8,8 +8,8 @@ import numpy as np
 
 from synth.arrays import Ints
 from synth.collective import Collective
+from synth.protocols import Protocol
 from synth.schedule import Schedule
-from synth.targets.call import Protocol
 from synth.targets.msccl.limits import size_ratio
 from synth.targets.msccl.lowering.lanes import Lanes, find_mates, find_stages, open_lanes
 from synth.targets.msccl.lowering.layout import Far, lay_out, pack

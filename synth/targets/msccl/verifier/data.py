@@ -9,7 +9,8 @@ import numpy as np
 
 from synth.arrays import Ints
 from synth.kinds import Kind
-from synth.targets.call import Finding, Protocol
+from synth.protocols import Protocol
+from synth.targets.call import Finding
 from synth.targets.fingerprints import Definition, Words, scramble
 from synth.targets.msccl.limits import GROUP_ENDS_AT, SHORT_PASS_BYTES
 from synth.targets.msccl.program import READS, WRITES, Buffer, Op, Program

@@ -7,9 +7,9 @@ from bisect import bisect_left
 import numpy as np
 
 from synth.arrays import Ints
+from synth.protocols import FIFO_DEPTH
 from synth.targets.call import Finding
 from synth.targets.msccl.execution import Outcome, execute
-from synth.targets.msccl.limits import FIFO_DEPTH
 from synth.targets.msccl.matching import Matching
 from synth.targets.msccl.program import NONE, RECEIVES, SENDS, Program
 from synth.targets.msccl.verifier.memory import at_step, step_name

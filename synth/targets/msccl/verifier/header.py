@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from synth.kinds import Kind
-from synth.targets.call import Finding, Protocol
+from synth.protocols import Protocol
+from synth.targets.call import Finding
 from synth.targets.msccl.limits import Limits
 from synth.targets.msccl.program import Buffer, Program
 from synth.units import format_size
@@ -57,7 +58,7 @@ def _legacy_faults(program: Program) -> Iterator[str]:
 
 
 def _warnings(program: Program, limits: Limits, size_bytes: int | None) -> Iterator[str]:
-    if size_bytes is not None and (reason := limits.refusal(program, size_bytes, 1, program.in_place)):
+    if size_bytes is not None and (reason := program.refusal(size_bytes, 1, program.in_place)):
         yield f"the runtime would run its stock algorithm: {reason}."
     if size_bytes is None and program.max_bytes is None and _largest_bytes(program, limits) < _LARGE_BYTES:
         yield f"the plan has no upper size bound, but {_iterations(program, limits)}"

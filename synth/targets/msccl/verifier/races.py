@@ -9,7 +9,8 @@ import numpy as np
 
 from synth.arrays import Bools, Ints
 from synth.kinds import Kind
-from synth.targets.call import Finding, Protocol
+from synth.protocols import Protocol
+from synth.targets.call import Finding
 from synth.targets.msccl.execution import spread
 from synth.targets.msccl.program import NONE, READS, WRITES, Op
 from synth.targets.msccl.verifier.data import round_trips

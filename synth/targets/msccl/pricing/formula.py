@@ -9,11 +9,11 @@ from scipy.sparse import csr_array
 
 from synth.arrays import Floats
 from synth.costmodel.curve import Curve, Term, assumed_among, launch_us
-from synth.costmodel.layout import Layout, lay_out
 from synth.costmodel.rates import Rates, kernel_constants, link_constants, protocol_rates
-from synth.costmodel.walk import Clocks, first_iteration, further_iterations, step_costs
-from synth.costmodel.work import Durations, durations
-from synth.targets.msccl.limits import FIFO_DEPTH
+from synth.protocols import FIFO_DEPTH
+from synth.targets.msccl.pricing.layout import Layout, lay_out
+from synth.targets.msccl.pricing.walk import Clocks, first_iteration, further_iterations, step_costs
+from synth.targets.msccl.pricing.work import Durations, durations
 from synth.targets.msccl.program import Program
 from synth.topology.model import Cluster
 

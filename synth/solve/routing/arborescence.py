@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from synth.arrays import Floats, Ints
-from synth.solve.routes import NO_PARENT, Trees
+from synth.solve.routing.routes import NO_PARENT, Trees
 
 
 def cheapest_trees(cost: Floats, roots: Ints) -> Trees:

@@ -10,8 +10,8 @@ import numpy as np
 from ortools.sat.python import cp_model
 
 from synth.arrays import Floats, Ints, group_rows, positions_within, sort_order
-from synth.solve.pool import Estimate, Pool
-from synth.solve.sat import NEGLIGIBLE, RESOLUTION, column_prints, distinct_columns, solved, total
+from synth.solve.routing.pool import Estimate, Pool
+from synth.solve.sat import NEGLIGIBLE, RESOLUTION, column_hashes, distinct_columns, solved, total
 
 _MAX_COLUMNS = 2500
 
@@ -92,7 +92,7 @@ class _ChoiceModel:
         crowded = np.flatnonzero(np.bincount(sender) > max_peers)
         if not len(crowded) and units.sum() < NEGLIGIBLE * RESOLUTION:
             return 0
-        first, group = group_rows(column_prints(uses.sign())[used])
+        first, group = group_rows(column_hashes(uses.sign())[used])
         flags = [self._any_in_use(uses.indices[uses.indptr[c] : uses.indptr[c + 1]]) for c in used[first]]
         for rank in crowded:
             peers = np.bincount(group[sender == rank], minlength=len(flags))

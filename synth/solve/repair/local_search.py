@@ -16,8 +16,8 @@ from scipy.sparse.csgraph import breadth_first_order, dijkstra
 from synth.arrays import Floats, Ints, random_words
 from synth.errors import InfeasibleError
 from synth.solve.budget import Stop
-from synth.solve.network import Edges, Network
-from synth.solve.routes import NO_PARENT, Paths, Routes, Trees, sum_to_root
+from synth.solve.routing.network import Edges, Network
+from synth.solve.routing.routes import NO_PARENT, Paths, Routes, Trees, sum_to_root
 
 _WARM = 0.96  # of the largest load: hops on such a resource are tried
 _DETOUR = 0.02  # what a further hop or a new connection costs, against a chunk on the busiest resource
@@ -27,7 +27,7 @@ _PATCH_RANKS = 160
 _STRIDE = 1237  # a prime, so that each route and each stall turns to another domain
 
 
-def mended(network: Network, routes: Routes, goal_us: float = 1e6) -> Routes:
+def detoured(network: Network, routes: Routes, goal_us: float = 1e6) -> Routes:
     """Routes that use only pairs that can talk.
 
     `goal_us` is the load hoped for, at one byte per route. Without one, the shortest detours are taken.

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import msgspec
 
-from synth.costmodel.simulator import Timeline
 from synth.files import StrPath, replacing
+from synth.targets.msccl.pricing.simulator import Timeline
 from synth.targets.msccl.program import NONE, Op
 
 

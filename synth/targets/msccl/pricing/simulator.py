@@ -16,12 +16,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from synth.arrays import Floats, Ints
-from synth.costmodel.msccl import program_launch_us
 from synth.costmodel.rates import protocol_rates
 from synth.costmodel.sharing import Wires
-from synth.costmodel.work import Work, block_costs, hangs, work_of
 from synth.errors import InputError
-from synth.targets.msccl.limits import FIFO_DEPTH
+from synth.protocols import FIFO_DEPTH
+from synth.targets.msccl.pricing.formula import program_launch_us
+from synth.targets.msccl.pricing.work import Work, block_costs, hangs, work_of
 from synth.targets.msccl.program import NONE, RECEIVES, SENDS, Program
 from synth.topology.model import Cluster, LinkKind
 from synth.units import format_size

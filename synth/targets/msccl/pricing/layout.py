@@ -8,9 +8,9 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from synth.arrays import Floats, Ints, group_rows
-from synth.costmodel.work import Work, hangs, work_of
+from synth.protocols import FIFO_DEPTH
 from synth.targets.msccl.execution import execute
-from synth.targets.msccl.limits import FIFO_DEPTH
+from synth.targets.msccl.pricing.work import Work, hangs, work_of
 from synth.targets.msccl.program import NONE, SENDS, Program
 from synth.topology.model import Cluster
 

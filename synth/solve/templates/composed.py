@@ -10,12 +10,12 @@ from scipy.sparse.csgraph import connected_components
 
 from synth.arrays import Ints
 from synth.shifts import Shifts
-from synth.solve import patterns
-from synth.solve.hierarchy import Hierarchy, Spread, rotating, tabulated
-from synth.solve.network import Network
-from synth.solve.pricing import shortest_trees
-from synth.solve.routes import Routes, Trees, rerooted
-from synth.solve.traffic import Traffic
+from synth.solve.routing.demand import Demand
+from synth.solve.routing.network import Network
+from synth.solve.routing.pricing import shortest_trees
+from synth.solve.routing.routes import Routes, Trees, rerooted
+from synth.solve.templates import patterns
+from synth.solve.templates.hierarchy import Hierarchy, Spread, rotating, tabulated
 
 SolveDomain = Callable[[Network], list[Trees]]
 """Good sets of trees for one domain on its own, each with a tree from every member."""
@@ -23,7 +23,7 @@ SolveDomain = Callable[[Network], list[Trees]]
 _MAX_DOMAIN = 160
 
 
-def shortest_routes(network: Network, traffic: Traffic) -> Iterator[tuple[str, Routes]]:
+def shortest_routes(network: Network, traffic: Demand) -> Iterator[tuple[str, Routes]]:
     """The routes of least latency, and those that avoid slow links."""
     connections, row = network.edges.connections, network.edges.row
     hop_us, byte_us = connections.hop_us[row] + 1e-6, connections.byte_us[row]

@@ -21,17 +21,17 @@ def anything_fits(chunks: int) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class Traffic:
+class Demand:
     """Each origin has one *share* for all ranks together (multicast), or one for each of them."""
 
     multicast: bool
     origins: Ints  # ascending: the representative ranks, or the root
 
     @staticmethod
-    def of(kind: Kind, symmetry: Shifts, root: int = 0) -> Traffic:
+    def of(kind: Kind, symmetry: Shifts, root: int = 0) -> Demand:
         collective, chunk = Collective(kind, symmetry.ranks), np.zeros(1, np.int64)
         multicast = EVERY in (collective.origin(chunk)[0], collective.destination(chunk)[0])
-        return Traffic(multicast, np.array([root]) if kind.rooted else np.sort(symmetry.representatives))
+        return Demand(multicast, np.array([root]) if kind.rooted else np.sort(symmetry.representatives))
 
 
 def shares(kind: Kind, ranks: int) -> int:

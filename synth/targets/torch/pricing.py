@@ -21,8 +21,8 @@ from synth.costmodel.links import route_transfers
 from synth.costmodel.rates import link_constants, protocol_rates
 from synth.costmodel.traffic import route
 from synth.kinds import Kind
+from synth.protocols import Protocol
 from synth.schedule import Schedule
-from synth.targets.call import Protocol
 from synth.targets.torch.program import Pace, step_numbers
 from synth.topology.model import Cluster
 

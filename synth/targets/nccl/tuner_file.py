@@ -12,8 +12,8 @@ from itertools import groupby
 from operator import attrgetter
 
 from synth.kinds import Kind
-from synth.targets.call import Protocol
-from synth.tuning.table import Table
+from synth.protocols import Protocol
+from synth.table import Table
 
 TUNER_KINDS = (Kind.ALLGATHER, Kind.REDUCESCATTER, Kind.ALLREDUCE)
 

@@ -15,9 +15,9 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from synth.arrays import Floats, Ints, group_rows, positions_within
-from synth.solve.network import Connections, Network
-from synth.solve.order import fingerprints
-from synth.solve.routes import Paths, Routes
+from synth.solve.ordering.steps import route_hashes
+from synth.solve.routing.network import Connections, Network
+from synth.solve.routing.routes import Paths, Routes
 
 SLICE_BYTES = 1 << 20
 """About what a relay must hold before it can pass data on."""
@@ -68,10 +68,10 @@ class Pool:
 
     def distinct(self) -> tuple[Pool, Ints]:
         """The pool without repeats, and where each column went."""
-        prints = np.add.reduceat(
-            fingerprints(self.routes), np.searchsorted(self.column, np.arange(len(self)))
+        hashes = np.add.reduceat(
+            route_hashes(self.routes), np.searchsorted(self.column, np.arange(len(self)))
         )
-        first, place = group_rows(self.demand, prints)
+        first, place = group_rows(self.demand, hashes)
         return self[first], place
 
     @property

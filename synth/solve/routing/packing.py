@@ -17,11 +17,11 @@ from ortools.linear_solver import pywraplp
 
 from synth.arrays import Floats
 from synth.solve.budget import Stop
-from synth.solve.pool import Pool
-from synth.solve.pricing import shallower, shortest_trees, spanning_trees
-from synth.solve.routes import Trees
+from synth.solve.routing.demand import Demand
+from synth.solve.routing.pool import Pool
+from synth.solve.routing.pricing import shallower, shortest_trees, spanning_trees
+from synth.solve.routing.routes import Trees
 from synth.solve.sat import distinct_columns
-from synth.solve.traffic import Traffic
 
 _KEEP_THE_BASIS = "use_preprocessing: false use_scaling: false"
 _TOLERANCE = 2e-6
@@ -40,7 +40,7 @@ class Packing:
     bound_us: float  # proven, likewise
 
 
-def pack(seeds: Pool, traffic: Traffic, bundled: bool, bound_us: float, rounds: int, stop: Stop) -> Packing:
+def pack(seeds: Pool, traffic: Demand, bundled: bool, bound_us: float, rounds: int, stop: Stop) -> Packing:
     """Start from `seeds`, and generate columns for at most `rounds` rounds, or until `bound_us` is met."""
     master = _Master(seeds, is_final=not rounds)
     pricer = _Pricer(master, traffic, bundled)
@@ -138,7 +138,7 @@ class _Master:
 
 
 class _Pricer:
-    def __init__(self, master: _Master, traffic: Traffic, bundled: bool) -> None:
+    def __init__(self, master: _Master, traffic: Demand, bundled: bool) -> None:
         self.master, self.network, self.traffic, self.bundled = master, master.network, traffic, bundled
 
     def reach_optimum(self, bound_us: float, rounds: int, stop: Stop) -> float:

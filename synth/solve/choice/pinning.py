@@ -16,7 +16,7 @@ from synth.arrays import Floats, Ints, group_rows
 from synth.errors import InfeasibleError, InputError, LimitError
 from synth.files import StrPath
 from synth.schedule import Schedule
-from synth.solve.balancing import balance
+from synth.solve.choice.balancing import balance
 from synth.topology.model import Cluster, LinkKind
 from synth.topology.network import Network, Route, Streams
 

@@ -8,9 +8,9 @@ from scipy.sparse.csgraph import dijkstra
 
 from synth.arrays import Floats, Ints
 from synth.errors import InfeasibleError
-from synth.solve.arborescence import cheapest_trees
-from synth.solve.network import Network
-from synth.solve.routes import NO_PARENT, Trees, sum_to_root
+from synth.solve.routing.arborescence import cheapest_trees
+from synth.solve.routing.network import Network
+from synth.solve.routing.routes import NO_PARENT, Trees, sum_to_root
 
 _SWEEPS = 16
 

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from synth.arrays import Ints, group_rows, positions_within, sort_order
-from synth.solve import patterns
-from synth.solve.patterns import Pattern
-from synth.solve.routes import NO_PARENT, Paths, Trees
+from synth.solve.routing.routes import NO_PARENT, Paths, Trees
+from synth.solve.templates import patterns
+from synth.solve.templates.patterns import Pattern
 from synth.topology.model import Cluster
 
 Spread = Callable[[Ints, Ints, Ints], Ints]

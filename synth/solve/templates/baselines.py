@@ -15,14 +15,14 @@ from synth.errors import InfeasibleError
 from synth.kinds import Kind
 from synth.schedule import Schedule
 from synth.shifts import Shifts
-from synth.solve import patterns
-from synth.solve.exchanges import butterfly
-from synth.solve.network import Network
-from synth.solve.order import Coalesce, Routing
-from synth.solve.repair import mended
-from synth.solve.routes import NO_PARENT, Routes, Trees
+from synth.solve.ordering.steps import Coalesce, Routing
+from synth.solve.repair.local_search import detoured
+from synth.solve.routing.demand import Demand, Fits, allreduce_splits, anything_fits
+from synth.solve.routing.network import Network
+from synth.solve.routing.routes import NO_PARENT, Routes, Trees
 from synth.solve.sat import solved
-from synth.solve.traffic import Fits, Traffic, allreduce_splits, anything_fits
+from synth.solve.templates import patterns
+from synth.solve.templates.exchanges import butterfly
 from synth.topology.model import Cluster
 
 MAX_MOVES = 1 << 23
@@ -104,10 +104,10 @@ def _rotated(pattern: patterns.Pattern, order: Ints, origins: Ints) -> Trees:
 def _finished(name: str, trees: Trees, cluster: Cluster, kind: Kind, root: int) -> Schedule:
     network = _whole(cluster)
     routes: Routes = trees
-    if not Traffic.of(kind, network.symmetry, root).multicast:
+    if not Demand.of(kind, network.symmetry, root).multicast:
         _require_few_moves(name, int((trees.hops.depth + 1).sum()))
         routes = trees.paths()
-    routing = Routing(name, mended(network, routes), network.symmetry)
+    routing = Routing(name, detoured(network, routes), network.symmetry)
     coalesce = Coalesce.ALL if name == "doubling" else Coalesce.NONE
     return routing.schedule(kind, routing.steps(network, coalesce), root)
 

@@ -12,8 +12,8 @@ from synth.collective import Collective
 from synth.kinds import Kind
 from synth.schedule import Moves, Schedule
 from synth.shifts import Shifts
-from synth.solve.network import Network
-from synth.solve.routes import NO_PARENT, Hops, Paths, Routes
+from synth.solve.routing.network import Network
+from synth.solve.routing.routes import NO_PARENT, Hops, Paths, Routes
 
 _SETTLING_ROUNDS = 48  # enough for doubling over a million ranks
 
@@ -69,7 +69,7 @@ class Routing:
         if isinstance(routes, Paths):
             share = routes.destination + (share * symmetry.ranks if kind is Kind.ALLTOALL else 0)
         # Equal routes become neighbours, so that they can travel as one range.
-        order = sort_order(share, fingerprints(routes))
+        order = sort_order(share, route_hashes(routes))
         pieces = np.bincount(group_rows(share)[1])
         piece = np.empty_like(order)
         piece[order] = positions_within(pieces)
@@ -82,11 +82,11 @@ def runs_backwards(kind: Kind) -> bool:
     return kind in (Kind.REDUCESCATTER, Kind.REDUCE, Kind.GATHER)
 
 
-def fingerprints(routes: Routes) -> Ints:
+def route_hashes(routes: Routes) -> Ints:
     """A number for each route, the same for equal ones."""
     weights = random_words(routes.ranks.shape[1]).view(np.int64)
-    prints: Ints = ((routes.ranks + 2) * weights).sum(axis=1) >> 24
-    return prints
+    hashes: Ints = ((routes.ranks + 2) * weights).sum(axis=1) >> 24
+    return hashes
 
 
 def _coalesced(hops: Hops, connection: Ints, waits: Bools) -> Ints | None:

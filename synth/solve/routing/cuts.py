@@ -5,14 +5,14 @@ from __future__ import annotations
 import numpy as np
 from ortools.graph.python import max_flow
 
-from synth.solve.traffic import Traffic
+from synth.solve.routing.demand import Demand
 from synth.topology.model import Cluster
 
 _MAX_FLOW_WORK = 1 << 21  # ranks times links
 _FLOW_UNITS = 1 << 40
 
 
-def cut_bound_us(cluster: Cluster, traffic: Traffic, root: int | None) -> float:
+def cut_bound_us(cluster: Cluster, traffic: Demand, root: int | None) -> float:
     """For each byte of a share, from the groups of each level. `root` is None if all are origins."""
     if traffic.multicast and root is not None:
         return _narrowest_cut_us(cluster)

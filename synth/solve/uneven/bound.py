@@ -6,7 +6,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from synth.arrays import Floats, Ints
-from synth.solve.exact.linear import Linear
+from synth.solve.linear import Linear
 from synth.topology.model import Cluster
 
 MAX_LP_VARIABLES = 40_000

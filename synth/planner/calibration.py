@@ -14,8 +14,6 @@ from synth.arrays import Bools, Floats
 from synth.costmodel.curve import Curve
 from synth.costmodel.fitting import Factor, Sweep, fit, values_of
 from synth.costmodel.forwarding import with_forwarding
-from synth.costmodel.layout import lay_out
-from synth.costmodel.msccl import price
 from synth.costmodel.rates import kernel_constants, link_constants
 from synth.costmodel.stock import Stock, parse_algorithm, stock
 from synth.errors import InputError
@@ -23,7 +21,9 @@ from synth.files import StrPath
 from synth.importers import loading
 from synth.importers.logs import Log, read_logs
 from synth.kinds import Kind
-from synth.targets.call import Protocol
+from synth.protocols import Protocol
+from synth.targets.msccl.pricing.formula import price
+from synth.targets.msccl.pricing.layout import lay_out
 from synth.targets.msccl.program import Program
 from synth.targets.msccl.reader import read_program
 from synth.topology.documents import write_cluster_file
@@ -140,9 +140,8 @@ def _doubts(cluster: Cluster, runs: list[Log], values: dict[str, float], error: 
 
 def _served(program: Program, run: Log) -> Bools:
     """The rows for which the runtime would have selected the plan."""
-    refusal = program.limits.refusal
     same = program.kind is run.kind
-    return np.array([same and not refusal(program, row.size_bytes, 4, row.in_place) for row in run.rows])
+    return np.array([same and not program.refusal(row.size_bytes, 4, row.in_place) for row in run.rows])
 
 
 def _forced(cluster: Cluster, run: Log, algorithm: str | None, protocol: str | None) -> Stock | None:
@@ -197,8 +196,8 @@ def _candidates(cluster: Cluster) -> list[str]:
 
 def _fit_determined(sweeps: Sequence[Sweep], names: list[str]) -> dict[str, float]:
     """Fit all, keep those that the data tell apart, and add the most moved others until it fits as well."""
-    everything, slopes = _fit(sweeps, names)
-    triangle, order = qr(slopes * [_spread(name) for name in names], mode="r", pivoting=True)
+    everything, jacobian = _fit(sweeps, names)
+    triangle, order = qr(jacobian * [_spread(name) for name in names], mode="r", pivoting=True)
     chosen = [names[column] for column in order[: np.count_nonzero(np.abs(np.diag(triangle)) >= _DETERMINED)]]
     moved = {name: abs(np.log(everything[name] / sweeps[0].cluster.constant(name))) for name in names}
     least_error = _errors(sweeps, everything).mean()
@@ -216,9 +215,9 @@ def _spread(name: str) -> float:
 
 def _fit(sweeps: Sequence[Sweep], names: list[str]) -> tuple[dict[str, float], Floats]:
     factors = [Factor(name, frozenset(sweeps), _spread(name)) for name in names]
-    logs, slopes = fit(sweeps, factors)
+    logs, jacobian = fit(sweeps, factors)
     values = values_of(sweeps[0], factors, logs)
-    return {name: float(f"{value:.4g}") for name, value in values.items()}, slopes
+    return {name: float(f"{value:.4g}") for name, value in values.items()}, jacobian
 
 
 def _errors(sweeps: Sequence[Sweep], constants: dict[str, float]) -> Floats:

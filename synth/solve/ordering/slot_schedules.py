@@ -11,15 +11,15 @@ from synth.costmodel.links import busiest_link
 from synth.errors import LimitError
 from synth.kinds import Kind
 from synth.schedule import Schedule
-from synth.solve.order import Routing
+from synth.solve.ordering.steps import Routing
 from synth.solve.router import Router
-from synth.solve.routes import NO_PARENT, Trees
+from synth.solve.routing.routes import NO_PARENT, Trees
 from synth.solve.sketch import Sketch
 
 _ALWAYS_ROUTED_RANKS = 32
 
 
-class SlotOffers:
+class SlotSchedules:
     """An allgather that fills every link in every slot, run forwards, backwards or both."""
 
     def __init__(self, router: Router, kind: Kind, sketch: Sketch | None) -> None:
@@ -46,7 +46,7 @@ class SlotOffers:
         return self._schedules.get(split, [])
 
     def _made(self, split: int) -> list[Schedule]:
-        from synth.solve.slots import slotted  # it imports scipy.optimize, which few plans need
+        from synth.solve.ordering.slots import slotted  # it imports scipy.optimize, which few plans need
 
         network = self.router.network
         try:

@@ -9,15 +9,15 @@ import numpy as np
 
 from synth.arrays import sort_order
 from synth.shifts import Shifts
-from synth.solve.hierarchy import Hierarchy
-from synth.solve.network import Network
-from synth.solve.order import Routing, fingerprints
-from synth.solve.pool import Pool
-from synth.solve.repair import mended
+from synth.solve.ordering.steps import Routing, route_hashes
+from synth.solve.repair.local_search import detoured
 from synth.solve.router import Offer, Request, Router
-from synth.solve.routes import Routes, for_subgroup
-from synth.solve.seeds import inside_paths
-from synth.solve.traffic import Fits, allreduce_splits
+from synth.solve.routing.demand import Fits, allreduce_splits
+from synth.solve.routing.network import Network
+from synth.solve.routing.pool import Pool
+from synth.solve.routing.routes import Routes, for_subgroup
+from synth.solve.templates.composed import inside_paths
+from synth.solve.templates.hierarchy import Hierarchy
 
 _MAX_GATHERED_RANKS = 2048
 _MAX_DEALT_HOPS = 1 << 22
@@ -50,7 +50,7 @@ def repaired(offer: Offer, router: Router, request: Request) -> Iterator[Offer]:
     name, best_us = routing.name.removesuffix("-repaired") + "-repaired", np.inf
     for split in (split for split in request.splits if split % offer.split == 0):
         finer = routes[np.repeat(np.arange(len(routes)), split // offer.split)]
-        whole = Pool.whole(network, mended(network, finer, router.cut_us * split))
+        whole = Pool.whole(network, detoured(network, finer, router.cut_us * split))
         result = Offer.of(name, whole, split, size)
         if not router.within_reach(result, router.cut_us, size):
             result = min(result, router.polished(result, router.cut_us, size, _MAX_STALLS), key=_time_us)
@@ -96,7 +96,7 @@ def _dealt(routing: Routing, hierarchy: Hierarchy, chunks: int) -> Routes:
     The chunks of one rail become neighbours, so that they can travel through a domain as one range.
     """
     symmetry, routes = routing.symmetry, routing.routes
-    order = sort_order(symmetry.orbit(routes.origin), fingerprints(routes))
+    order = sort_order(symmetry.orbit(routes.origin), route_hashes(routes))
     split = len(routes) // len(symmetry.representatives)
     turn, place = np.divmod(np.arange(chunks), symmetry.ranks)
     owner = sort_order(hierarchy.domain)[place]

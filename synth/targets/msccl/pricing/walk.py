@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from synth.arrays import Floats
-from synth.costmodel.layout import Layout
 from synth.costmodel.rates import Rates
-from synth.costmodel.work import Durations
-from synth.targets.msccl.limits import FIFO_DEPTH
+from synth.protocols import FIFO_DEPTH
+from synth.targets.msccl.pricing.layout import Layout
+from synth.targets.msccl.pricing.work import Durations
 from synth.targets.msccl.program import NONE
 from synth.topology.model import Cluster
 

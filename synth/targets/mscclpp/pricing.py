@@ -19,7 +19,7 @@ from synth.costmodel.curve import KNOT_BYTES, Curve, Term, assumed_among, launch
 from synth.costmodel.rates import by_kind, link_constants, protocol_rates
 from synth.costmodel.traffic import require_ranks, route
 from synth.errors import VerificationError
-from synth.targets.call import Protocol
+from synth.protocols import Protocol
 from synth.targets.mscclpp.actions import Action, Do, Line, Script, run, scripts_of
 from synth.targets.mscclpp.program import ChannelTypes, ExecutionPlan, without_collector
 from synth.targets.mscclpp.verifier.rules import check_shape

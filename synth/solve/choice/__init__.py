@@ -1,0 +1,1 @@
+"""Whole chunks to routes, and whole connections to spines, by CP-SAT."""

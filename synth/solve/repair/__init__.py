@@ -1,0 +1,1 @@
+"""Routes for a healthy cluster, adapted to its faults or to a sketch."""

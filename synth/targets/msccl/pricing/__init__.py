@@ -1,0 +1,1 @@
+"""The predicted time of an MSCCL program: by formula, and by simulation."""
