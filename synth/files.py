@@ -7,7 +7,7 @@ import os
 import stat
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -94,6 +94,24 @@ def require_writable(path: StrPath) -> None:
         raise InputError(f"Cannot write {path}: its folder does not exist. Create it, or choose another.")
     if not os.access(file if file.exists() else file.parent, os.W_OK):
         raise InputError(f"Cannot write {path}: permission denied. Choose a writable path.")
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[bool]:
+    """Wait for the lock at `path`, which the system frees if its holder is killed.
+
+    Yields False where the folder is read-only or its file system has no locks.
+    """
+    import filelock
+
+    with ExitStack() as stack:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(filelock.FileLock(path))
+            alone = True
+        except (OSError, NotImplementedError):
+            alone = False
+        yield alone
 
 
 @contextmanager

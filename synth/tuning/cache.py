@@ -8,21 +8,19 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import TypeVar
 
-import filelock
 import msgspec
 import platformdirs
 
 from synth.errors import InputError
-from synth.files import read_bytes, replacing
 from synth.table import digest
+from synth.files import locked, read_bytes, replacing
 from synth.version import __version__
 
 FORMAT = 1
@@ -56,20 +54,9 @@ class Cache:
             with replacing(self._path(key)) as stream:
                 stream.write(msgspec.json.encode(_Entry(FORMAT, digest([key, raw]), raw)) + b"\n")
 
-    @contextmanager
-    def turn(self, key: str) -> Iterator[bool]:
-        """Wait until no other process works on `key`. The system frees the lock of one that is killed.
-
-        Yields False where the folder cannot be locked. That only costs time: all write the same bytes.
-        """
-        with ExitStack() as stack:
-            try:
-                (self.folder / "locks").mkdir(parents=True, exist_ok=True)
-                stack.enter_context(filelock.FileLock(self.folder / "locks" / key))
-                alone = True
-            except (OSError, NotImplementedError):
-                alone = False
-            yield alone
+    def turn(self, key: str) -> AbstractContextManager[bool]:
+        """Wait until no other process works on `key`. Going without only costs time: all write the same."""
+        return locked(self.folder / "locks" / key)
 
     def is_writable(self) -> bool:
         try:
