@@ -44,7 +44,7 @@ def expected_us(
     bus_gbs = outline.near_gbs * _NEAR_SHARE * _NVLS_SHARE * (1 - 1 / outline.per_domain)
     if kind is not Kind.ALLREDUCE:
         return 25 + sizes / (1000 * bus_gbs * (1 - 1 / outline.per_domain))
-    bus_gbs = min(2 * bus_gbs, outline.far_gbs * _FAR_SHARE * (2 if outline.domains == 2 else 1))
+    bus_gbs = min(2 * bus_gbs, outline.nics_gbs * _FAR_SHARE * (2 if outline.domains == 2 else 1))
     return 25 + 2 * depth * 20.9 + sizes * 2 * (1 - 1 / outline.ranks) / (1000 * bus_gbs)
 
 
@@ -67,7 +67,7 @@ def _tree_us(cluster: Cluster, outline: Outline, column: int, sizes: Floats) -> 
     near_us = (_PCIE_US if outline.near_kind == LinkKind.PCIE else _NVLINK_US)["tree"][column]
     depth = math.floor(math.log2(outline.domains))
     hops_us = (outline.per_domain - 1) * near_us + depth * _NETWORK_US["tree"][column]
-    far_gbs = outline.far_gbs * _FAR_SHARE * (2 if outline.domains == 2 else 1)
+    far_gbs = outline.nics_gbs * _FAR_SHARE * (2 if outline.domains == 2 else 1)
     rate_gbs = 0.92 * min(outline.near_gbs * _NEAR_SHARE, far_gbs)
     ll128_gbs = rate_gbs * (7 / 9 if outline.domains == 1 else 15 / 16)
     bus_gbs = (min(rate_gbs / 3.8, _ll_gbs(cluster, outline)), ll128_gbs, rate_gbs)[column]
@@ -78,7 +78,7 @@ def _tree_us(cluster: Cluster, outline: Outline, column: int, sizes: Floats) -> 
 
 
 def _ring_gbs(outline: Outline) -> float:
-    return min(outline.near_gbs * _NEAR_SHARE, outline.far_gbs * _FAR_SHARE)
+    return min(outline.near_gbs * _NEAR_SHARE, outline.nics_gbs * _FAR_SHARE)
 
 
 def _ll_gbs(cluster: Cluster, outline: Outline) -> float:

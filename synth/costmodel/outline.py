@@ -5,13 +5,15 @@ Rates here are the data sheet's, so that an outline stays true when the constant
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components, shortest_path
 
 from synth.arrays import Bools, Floats, Ints
+from synth.costmodel.channels import Pattern, binomial_trees, channels_of, ring, trees
 from synth.costmodel.traffic import fullest_lane
 from synth.kinds import Kind
 from synth.topology.model import Cluster, Level, LinkKind, Paths
@@ -37,7 +39,9 @@ class Outline:
     near_latency_us: float
     near_gbs: float  # of all rings together
     far_latencies_us: tuple[float, float]  # from one domain to the next: the mean, and the longest
-    far_gbs: float
+    far_gbs: float  # of all rings together, as the busiest domain sends
+    other_far_gbs: Mapping[str, float]  # the same for other algorithms
+    nics_gbs: float  # of the poorest domain: all that the library knows of the network
     round_trip_us: float  # of the wires that an acknowledgement must cross
     window_bytes: float  # of one connection
     direct_gbs: tuple[float, float] | None  # near and far, of the message; None if a pair is out of reach
@@ -46,9 +50,12 @@ class Outline:
     def per_domain(self) -> int:
         return -(-self.ranks // self.domains)
 
+    def under(self, algorithm: str) -> Outline:
+        return replace(self, far_gbs=self.other_far_gbs.get(algorithm, self.far_gbs))
+
 
 def outline_of(cluster: Cluster, kind: Kind, queue_pairs: int = 1, root: int = 0) -> Outline:
-    domain = _domains(cluster)
+    domain = domain_of_rank(cluster)
     firsts, sizes = np.unique(domain, return_index=True, return_counts=True)[1:]
     capacity = cluster.levels[0].capacity_gbs if cluster.levels else np.ones(1)
     weakest = int(np.where(sizes[domain] > 1, capacity, np.inf).argmin())
@@ -58,13 +65,23 @@ def outline_of(cluster: Cluster, kind: Kind, queue_pairs: int = 1, root: int = 0
     onward = _next_domain(cluster, domain, firsts)
     latency_us = onward.latency_us[onward.reachable] if onward.reachable.any() else np.zeros(1)
     rails = _rails(cluster, domain, sizes)
-    far = _Far(cluster, domain, rails, queue_pairs, _slowest_port(cluster, kind, root))
-    far_gbs = far.ring_gbs()
-    if len(sizes) > 1 and cluster.ranks <= _LISTED_RANKS:
+    channels = None if kind in DIRECT_KINDS else channels_of(cluster, domain)
+    far = _Far(cluster, domain, rails, queue_pairs, 1.0 if channels else _slowest_port(cluster, kind, root))
+    cut_gbs = np.inf
+    if not channels and len(sizes) > 1 and cluster.ranks <= _LISTED_RANKS:
         everyone = np.arange(cluster.ranks)
         paths = _between(cluster, everyone, everyone)
         rates_gbs = _fill(_link_gbs(cluster, LinkKind.NETWORK), paths.shares, _nearest(paths, cluster.ranks))
-        far_gbs = min(far_gbs, _least_cut(rates_gbs.reshape(cluster.ranks, -1)))
+        cut_gbs = _least_cut(rates_gbs.reshape(cluster.ranks, -1))
+
+    def far_gbs(pattern: Pattern) -> float:
+        return min(far.rate_gbs(pattern, firsts), channels.rate_gbs(pattern) if channels else cut_gbs)
+
+    others = {}
+    if len(sizes) > 1 and kind is Kind.ALLREDUCE:
+        others = dict.fromkeys(("tree", "nvls_tree"), far_gbs(trees(len(sizes))))
+    elif len(sizes) == cluster.ranks > 1 and kind in (Kind.ALLGATHER, Kind.REDUCESCATTER):
+        others = {"pat": far_gbs(binomial_trees(len(sizes)))}
     return Outline(
         cluster.ranks,
         len(sizes),
@@ -74,7 +91,9 @@ def outline_of(cluster: Cluster, kind: Kind, queue_pairs: int = 1, root: int = 0
         near_latency_us,
         near_gbs,
         (float(latency_us.mean()), float(latency_us.max())),
-        far_gbs,
+        far_gbs(ring(len(sizes))),
+        others,
+        far.nics_gbs(),
         round_trip_us=2 * float(np.where(onward.one_way, 0, onward.latency_us).max(initial=0)),
         window_bytes=float(onward.window_bytes.min(initial=np.inf)) * queue_pairs,
         direct_gbs=_direct(far, kind, root, members, (near_kind, near_gbs)) if kind in DIRECT_KINDS else None,
@@ -100,10 +119,17 @@ class _Far:
     def channels(self) -> float:
         return min(self.cluster.constant("nccl.channels"), _CHANNELS_PER_RAIL * self.rails)
 
-    def ring_gbs(self) -> float:
-        """A ring enters each group once."""
-        rates = (self.capacity_gbs(level, np.array(self.channels)).min() for level in self.levels)
-        return float(min(rates, default=np.inf))
+    def nics_gbs(self) -> float:
+        capacity_gbs = self.levels[0].capacity_gbs.min() if self.levels else np.inf
+        return float(capacity_gbs / self.cluster.constant("network.efficiency"))
+
+    def rate_gbs(self, pattern: Pattern, firsts: Ints) -> float:
+        """A ring leaves a group each time that the next host is in another. `firsts` has a rank of each."""
+        rate_gbs = np.inf
+        for level in self.levels:
+            times = np.maximum(pattern.leaving(level.group[firsts]), 1)
+            rate_gbs = min(rate_gbs, float((self.capacity_gbs(level, self.channels * times) / times).min()))
+        return rate_gbs
 
     def direct_gbs(self, kind: Kind, root: int) -> float:
         ranks, rate_gbs = self.cluster.ranks, np.inf
@@ -135,8 +161,8 @@ class _Far:
         return capacity_gbs
 
 
-def _domains(cluster: Cluster) -> Ints:
-    """The domain of each rank."""
+def domain_of_rank(cluster: Cluster) -> Ints:
+    """What the library counts as nodes, numbered in the order of their first ranks."""
     for level in cluster.levels:
         if level.name in ("node", "domain"):
             return level.group
@@ -163,6 +189,7 @@ def _slowest_port(cluster: Cluster, kind: Kind, root: int) -> float:
     """The rate of the call's slowest NIC, as a share of the fastest's: equal channels all wait for it."""
     links = cluster.links
     live = links.port & (links.kind == LinkKind.NETWORK) & (links.nominal_gbs > 0)
+    live &= np.isin(links.tail, cluster.machine.nic_vertex_of_rank)
     used = np.flatnonzero(live)
     if kind is Kind.GATHER:
         on_rail = np.flatnonzero(cluster.rail_of_rank == cluster.rail_of_rank[root])

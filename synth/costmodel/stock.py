@@ -62,7 +62,9 @@ class Stock:
         rates = {protocol: protocol_rates(cluster, protocol) for _, protocol in self.pairs}
         return [
             algorithm_term(
-                algorithm, Run(cluster, self.outline, rates[protocol], self.queue_pairs), self.kind
+                algorithm,
+                Run(cluster, self.outline.under(algorithm), rates[protocol], self.queue_pairs),
+                self.kind,
             )
             for algorithm, protocol in self.pairs
         ]

@@ -19,8 +19,8 @@ import msgspec
 import platformdirs
 
 from synth.errors import InputError
-from synth.table import digest
 from synth.files import locked, read_bytes, replacing
+from synth.table import digest
 from synth.version import __version__
 
 FORMAT = 1

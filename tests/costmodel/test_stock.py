@@ -1,13 +1,18 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 import synth
+from synth.costmodel.channels import trees, with_borrowed_nics
 from synth.costmodel.stock import stock, stock_curve
 from synth.files import data_folder
 from synth.kinds import Kind
 from synth.protocols import Protocol
 from synth.solve.bound import bound
 from synth.topology import catalogue
+from synth.topology.schema import Description
 from tests.costmodel.helpers import GIB, SIZES, on_fabric, random_links, with_values
 
 EVEN_KINDS = [kind for kind in Kind if kind is not Kind.ALLTOALLV]
@@ -82,6 +87,77 @@ def test_equal_channels_wait_for_a_slow_nic_and_skip_a_dead_one():
     )
     assert slow_us / healthy_us == pytest.approx(2, rel=0.05)
     assert dead_us / healthy_us == pytest.approx(8 / 7, rel=0.05)
+
+
+def large_us(cluster, kind=Kind.ALLGATHER, **options):
+    return float(stock_curve(cluster, kind, **options).time_us(8 * GIB))
+
+
+def test_its_rings_and_trees_follow_the_order_of_the_hosts():
+    alternating = synth.cluster(Path(__file__).with_name("nccl-ring-host-order.toml"))
+    by_leaf = synth.cluster(alternating, ranks="0-7:2,1-7:2")
+    times_us = [
+        stock_curve(each, Kind.ALLGATHER, algorithm="ring").time_us(GIB / 4)
+        for each in (alternating, by_leaf)
+    ]
+    assert times_us == pytest.approx([537e3, 135e3], rel=0.01)
+    for kind, algorithm in ((Kind.ALLREDUCE, "tree"), (Kind.ALLGATHER, "pat")):
+        assert large_us(alternating, kind, algorithm=algorithm) > 1.2 * large_us(
+            by_leaf, kind, algorithm=algorithm
+        )
+
+
+def test_the_two_trees_are_nccls():
+    pattern = trees(6)
+    up = list(zip(pattern.src.tolist(), pattern.dst.tolist(), strict=True))[:10]
+    assert up == [(1, 2), (2, 4), (3, 2), (4, 0), (5, 4), (4, 3), (3, 1), (2, 3), (1, 5), (0, 1)]
+    assert all(trees(count).leaving(np.arange(count)).max() <= 1 for count in range(2, 40))
+
+
+def test_it_ranks_its_choices_without_knowing_the_fabric():
+    free, narrow = (on_fabric("ndv4", 8, nodes_per_leaf=2, oversubscription=ratio) for ratio in (1, 16))
+    assert large_us(narrow) > 4 * large_us(free)
+    assert np.array_equal(*(stock(each, Kind.ALLREDUCE).expected_us for each in (free, narrow)))
+
+
+def test_all_nodes_keep_as_many_channels_as_the_poorest():
+    both = on_fabric("ndv4", 4, {"node1/nic3": 0, "node2/nic5": 0.5})
+    assert large_us(both) / large_us(on_fabric("ndv4", 4)) == pytest.approx(2 * 8 / 7, rel=0.05)
+
+
+def test_separate_rails_serve_only_where_every_node_has_them():
+    dead = {"node1/nic3": 0, "node2/nic5": 0}
+    joined, apart = (
+        large_us(on_fabric("ndv4", 4, dead, kind=kind)) for kind in ("rail-optimized", "rail-only")
+    )
+    assert apart / joined == pytest.approx(7 / 6, rel=0.02)
+
+
+def test_nics_that_are_slower_by_design_get_fewer_channels():
+    def with_nics(*rates):
+        node = replace(catalogue.node("ndv4"), nic_bandwidth=tuple(f"{rate} Gb/s" for rate in rates))
+        return large_us(synth.cluster(Description(node=node, nodes=4)))
+
+    even_us = with_nics(*[200] * 8)
+    assert with_nics(*[200] * 4, *[100] * 4) / even_us == pytest.approx(8 / 6, rel=0.05)
+    assert with_nics(*[200] * 7, 25) / even_us == pytest.approx(8 / 7, rel=0.05)
+
+
+def test_gpus_that_share_a_nic_get_all_of_it():
+    cluster = synth.cluster("ncv4", nodes=2)
+    assert large_us(cluster) < 1.05 * 7 / 8 * 8 * GIB / (1e4 * cluster.constant("network.efficiency"))
+
+
+@pytest.mark.parametrize("kind", [Kind.ALLGATHER, Kind.ALLTOALL])
+def test_a_group_waits_only_for_its_own_nics_and_borrows_for_a_dead_one(kind):
+    def group_us(faults):
+        cluster = on_fabric("ndv5", 4, faults)
+        return large_us(synth.cluster(cluster, ranks=with_borrowed_nics(cluster, range(3, 32, 8))), kind)
+
+    assert group_us({"node1/nic4": 0.5}) == group_us({})
+    assert group_us({"node1/nic3": 0}) == pytest.approx(group_us({}), rel=0.01)
+    assert group_us({"node1/nic3": 0, "node1/nic2": 0.5}) == pytest.approx(2 * group_us({}), rel=0.05)
+    assert with_borrowed_nics(on_fabric("ndv5", 2, {"node1/nic3": 0}), [3, 11, 12]).tolist() == [3, 11, 12]
 
 
 def test_it_suffers_from_hashed_routing_too():
