@@ -94,7 +94,7 @@ def channels_of(cluster: Cluster, domain: Ints) -> Channels | None:
     rail = cluster.rail_of_rank[senders]
     is_live = np.zeros((domain.max() + 1, machine.node.rails), bool)
     is_live[domain[senders], rail] = True
-    table = _table(cluster, domain, senders[is_live.all(axis=0)[rail]])
+    table = _table(cluster, domain, senders[np.isin(rail, np.flatnonzero(is_live.all(axis=0)))])
     closes = cluster.paths(table, np.roll(table, -1, axis=0)).reachable.all()
     return Channels(cluster, table, needs_rails_off=True) if closes else None
 
@@ -106,7 +106,8 @@ def has_live_nic(cluster: Cluster) -> Bools:
     rail = machine.node.rail_of_gpu[gpu]
     connected = np.zeros(machine.vertices, bool)
     connected[links.tail[(links.kind == LinkKind.NETWORK) & (links.nominal_gbs > 0)]] = True
-    return (rail >= 0) & connected[host * len(machine.node.names) + machine.node.gpus + rail]
+    live: Bools = (rail >= 0) & connected[host * len(machine.node.names) + machine.node.gpus + rail]
+    return live
 
 
 def with_borrowed_nics(cluster: Cluster, ranks: Iterable[int]) -> Ints:
@@ -135,4 +136,5 @@ def _table(cluster: Cluster, domain: Ints, senders: Ints) -> Ints:
     channel_gbs = max(rates_gbs, key=lambda rate_gbs: (nic_gbs // rate_gbs).sum() * rate_gbs, default=1.0)
     senders = senders.repeat((nic_gbs // channel_gbs).astype(np.int64))
     counts = np.bincount(domain[senders], minlength=domain.max() + 1)
-    return senders[(np.cumsum(counts) - counts)[:, None] + np.arange(counts.min())]
+    table: Ints = senders[(np.cumsum(counts) - counts)[:, None] + np.arange(counts.min())]
+    return table
