@@ -91,7 +91,7 @@ def own_plans():
     for (name, nodes), kind, size in itertools.product(OWN_CLUSTERS, TUNED_KINDS, OWN_SIZES):
         cluster = synth.cluster(name, nodes=nodes)
         plan = synth.plan(cluster, kind, size=size, effort="low")
-        curve, program = plan._realization.curve, plan._realization.program
+        curve, program = plan._compiled.curve, plan._compiled.program
         ratios.append(plan.time_us / simulate(cluster, program, plan.size_bytes).time_us)
         bound_us = EVERY_SIZE * plan.bound_us / plan.size_bytes
         rival = stock_curve(cluster, kind, algorithm="p2p" if kind == "alltoall" else "ring")

@@ -9,7 +9,7 @@ import synth
 from synth.kinds import Kind
 from synth.report.bandwidth import Chart, bandwidth_picture, table_line
 from synth.solve.bound import bound
-from synth.tuning.runtimes import requests_for
+from synth.targets.registry import runtime_for
 from synth.tuning.tables import Supply
 from synth.units import format_size
 
@@ -18,7 +18,7 @@ CASES = (("ndv4", 2, Kind.ALLREDUCE), ("ndv2", 2, Kind.ALLGATHER))
 
 def chart_of(node, nodes, kind, effort):
     cluster = synth.cluster(node, nodes=nodes)
-    (table,), _ = Supply(cluster).tables(requests_for("msccl", [kind], "float16", effort)[:1])
+    (table,), _ = Supply(cluster).tables(runtime_for("msccl").requests([kind], "float16", effort)[:1])
     return Chart(cluster, kind, bound(cluster, kind), [table_line(table)], queue_pairs=table.queue_pairs)
 
 

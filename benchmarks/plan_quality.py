@@ -43,7 +43,7 @@ def block_loads():
 
 
 def busiest_block_bytes(plan):
-    program = plan._realization.program
+    program = plan._compiled.program
     steps = program.steps
     chunks = np.bincount(steps.block, steps.count * (SENDS | RECEIVES)[steps.op])
     return chunks.max() * plan.size_bytes / program.buffer_length

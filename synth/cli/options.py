@@ -9,7 +9,7 @@ import click
 from click.shell_completion import CompletionItem
 
 from synth.kinds import Kind
-from synth.targets.call import NCCL_LOADS_NO_PLANS, PLAN_TARGETS, TARGETS
+from synth.targets.registry import REGISTRY
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 _THE_RUNTIME = "The runtime.  [default: msccl; rccl on AMD GPUs]"
@@ -37,7 +37,6 @@ fabric = click.option(
 )
 ranks = click.option("--ranks", metavar="LIST", help="Use only these GPUs, such as 0-8 or 0,8,16.")
 ideal = click.option("--ideal", is_flag=True, help="Use data-sheet link rates, not fitted ones.")
-target = click.option("--target", type=click.Choice(TARGETS, case_sensitive=False), help=_THE_RUNTIME)
 dtype = click.option("--dtype", default="float16", show_default=True, metavar="TYPE", help="Element type.")
 placement = click.option(
     "--in-place/--out-of-place",
@@ -54,20 +53,22 @@ effort = click.option(
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document and nothing else.")
 
 
-class _PlanTarget(click.Choice[str]):
-    """The runtimes that load plans. `nccl` is not offered, but is told where to go."""
+class _Target(click.Choice[str]):
+    """Offers those that suit the command. The library says where to go with any other."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
-        if str(value).lower() == "nccl":
-            self.fail(NCCL_LOADS_NO_PLANS, param, ctx)
-        return super().convert(value, param, ctx)
+        return str(value).lower() if str(value).lower() in REGISTRY else super().convert(value, param, ctx)
+
+
+target = click.option(
+    "--target", type=_Target([name for name, entry in REGISTRY.items() if entry.runtime]), help=_THE_RUNTIME
+)
 
 
 def plan_target(help: str = _THE_RUNTIME, **settings: Any) -> Callable[[_Command], _Command]:
     """`--target`, where a plan is meant."""
-    return click.option(
-        "--target", type=_PlanTarget(PLAN_TARGETS, case_sensitive=False), help=help, **settings
-    )
+    names = [name for name, entry in REGISTRY.items() if entry.target]
+    return click.option("--target", type=_Target(names), help=help, **settings)
 
 
 def size(**settings: Any) -> Callable[[_Command], _Command]:

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from synth.table import Request, Table
-from synth.targets.msccl.limits import LIMITS
-from synth.tuning import contents, folders, runtimes
+from synth.targets.registry import runtime_for
+from synth.targets.runtime import Runtime
+from synth.tuning import contents, folders
 from synth.tuning.cache import key_for, spare_cache
 from synth.tuning.tables import Supply
 
@@ -44,14 +45,14 @@ def provide(supply: Supply, requests: Sequence[Request]) -> Provision:
 
 def _bundle(supply: Supply, tables: Sequence[Table]) -> tuple[Path, dict[str, str]]:
     """The folder, and the checksums of its files. Those are stored last, so they vouch for all of it."""
-    cache, target = supply.cache, tables[0].request.target
+    cache, runtime = supply.cache, runtime_for(tables[0].request.target)
     key = key_for(supply.cluster.digest(), tables)
     folder = cache.folder / "bundles" / key
-    runtimes.require_nameable(target, folder)
-    if _is_intact(folder, files := cache.get(key, dict[str, str]) or {}, target):
+    runtime.check_folder(folder)
+    if _is_intact(folder, files := cache.get(key, dict[str, str]) or {}, runtime):
         return folder, files
     with cache.turn(key) as alone:
-        if _is_intact(folder, files := cache.get(key, dict[str, str]) or {}, target):
+        if _is_intact(folder, files := cache.get(key, dict[str, str]) or {}, runtime):
             return folder, files
         for abandoned in folder.glob(f"{folders.DRAFT_PREFIX}*") if alone else ():
             shutil.rmtree(abandoned, ignore_errors=True)
@@ -65,18 +66,15 @@ def _write(folder: Path, supply: Supply, tables: Sequence[Table]) -> dict[str, s
         contents.add_table(
             draft, tables[0], contents.add_plans(draft, supply.cluster, tables, supply.workers)
         )
-        if tables[0].request.target == "nccl":
-            contents.add_tuner_file(draft, supply.cluster, tables)
-        if tables[0].request.target == "torch":
-            contents.add_cluster_file(draft, supply.cluster)
+        contents.add_files(draft, supply.cluster, tables)
         draft.publish(folders.plan_files(folder))
     return draft.checksums
 
 
-def _is_intact(folder: Path, files: dict[str, str], target: str) -> bool:
+def _is_intact(folder: Path, files: dict[str, str], runtime: Runtime) -> bool:
     return (
         bool(files)
-        and (target not in LIMITS or (folder / runtimes.XML_FOLDER).is_dir())
+        and (not runtime.scans_folder or (folder / runtime.plan_folder).is_dir())
         and set(folders.plan_files(folder)) <= {folder / name for name in files}
         and all(folders.checksum(folder / name) == checksum for name, checksum in files.items())
     )

@@ -11,30 +11,16 @@ from typing import TYPE_CHECKING
 
 from synth.errors import InputError
 from synth.files import StrPath
-from synth.launch.libraries import library_warnings
 from synth.table import parse_effort, tuned_kinds
-from synth.targets.call import parse_target
-from synth.targets.msccl.limits import LIMITS
-from synth.targets.nccl.tuner_file import TUNER_KINDS
+from synth.targets.registry import runtime_for
+from synth.targets.runtime import Runtime
 from synth.topology.launchers import Job, job_from_environment
-from synth.tuning import runtimes
 from synth.units import parse_dtype
 
 if TYPE_CHECKING:
     from synth.launch.provision import Provision
     from synth.planner.search import Progress
     from synth.topology.model import Cluster
-
-# The plans were verified and priced without these.
-_UPSETTING = (
-    "NCCL_BUFFSIZE",
-    "NCCL_LL_BUFFSIZE",
-    "NCCL_LL128_BUFFSIZE",
-    "NCCL_MAX_NCHANNELS",
-    "MSCCL_CONFIG",
-)
-
-_READ_IN_PLACE_OF_PLANS = {"nccl": "NCCL's tuner file", "torch": "synth.torch's tuned schedules"}
 
 _set_by_init: dict[str, str] = {}
 """So that a second call can tell its predecessor's variables from the user's."""
@@ -99,18 +85,20 @@ def set_up(
     model = job_cluster(cluster, nodes, fabric, job)
     if nodes is None and coming is None and model is not cluster:
         require_counted_nodes(model, os.environ)
-    target = parse_target(target, model.gpu.vendor)
-    if target == "schedule":
-        raise InputError('No runtime runs the target "schedule". Choose "torch", which has the same format.')
-    kinds = TUNER_KINDS if target == "nccl" else tuned_kinds(collectives)
-    requests = runtimes.requests_for(target, kinds, parse_dtype(dtype), parse_effort(effort))
+    runtime = runtime_for(target, model.gpu.vendor)
+    if runtime.refusal:
+        raise InputError(runtime.refusal)
+    kinds = runtime.kinds or tuned_kinds(collectives)
+    requests = runtime.requests(kinds, parse_dtype(dtype), parse_effort(effort))
     provision = provide(Supply(model, workers=Workers(progress=progress)), requests)
-    wanted = runtimes.variables(provision.tables[0], provision.folder, provision.plans)
-    message = _message(model, target, provision, kept=_export(wanted))
+    wanted = runtime.environment(provision.tables[0], provision.folder, provision.plans)
+    message = _message(model, runtime, provision, kept=_export(wanted))
     env = {name: os.environ[name] for name in wanted}
-    warnings = *runtimes.assumed(model), *scale_warnings(model, job), *_runtime_warnings(target, provision)
+    warnings = *model.warnings, *scale_warnings(model, job), *_runtime_warnings(runtime, provision)
     return _announced(
-        Setup(message, target, model.nodes, model.ranks, provision.source, provision.folder, env, warnings)
+        Setup(
+            message, runtime.name, model.nodes, model.ranks, provision.source, provision.folder, env, warnings
+        )
     )
 
 
@@ -137,32 +125,27 @@ def _export(wanted: Mapping[str, str]) -> list[str]:
     return [name for name, value in wanted.items() if os.environ[name] != value]
 
 
-def _message(cluster: Cluster, target: str, provision: Provision, kept: Sequence[str]) -> str:
-    plans = f"{len(provision.plans) or 'no'} {target} plan{'s' * (len(provision.plans) != 1)}"
-    what = _READ_IN_PLACE_OF_PLANS.get(target, plans)
+def _message(cluster: Cluster, runtime: Runtime, provision: Provision, kept: Sequence[str]) -> str:
+    plans = f"{len(provision.plans) or 'no'} {runtime.name} plan{'s' * (len(provision.plans) != 1)}"
+    what = runtime.reads or plans
     where = f"{cluster.name}, {cluster.nodes} node{'s' * (cluster.nodes > 1)}, {cluster.ranks} ranks"
     overruled = any(not name.startswith("NCCL_IB_") for name in kept)
-    state = f"ready in {provision.folder}" if overruled or target not in runtimes.PROOFS else "in effect"
+    state = f"ready in {provision.folder}" if overruled or not runtime.proof else "in effect"
     parts = [f"synth: {what} {state} for {where} (source: {provision.source})"]
     if kept:
         parts.append(f"your {', '.join(kept)} kept{', which takes precedence' * overruled}")
-    if target not in _READ_IN_PLACE_OF_PLANS and not provision.plans:
+    if not runtime.reads and not provision.plans:
         parts.append("the stock library runs at every size")
-    elif target in runtimes.PROOFS:
-        parts.append(runtimes.PROOFS[target])
+    elif runtime.proof:
+        parts.append(runtime.proof)
     return " ".join("; ".join(parts).splitlines()) + "."
 
 
-def _runtime_warnings(target: str, provision: Provision) -> list[str]:
-    warnings = runtimes.caveats(provision.tables)
-    if target in LIMITS:
-        warnings += library_warnings(target, os.environ) if _is_first_rank() else []
-        if upsetting := [name for name in _UPSETTING if name in os.environ]:
-            warnings.append(
-                f"The plans were verified and priced without your {', '.join(upsetting)}. Unset it."
-            )
+def _runtime_warnings(runtime: Runtime, provision: Provision) -> list[str]:
+    warnings = runtime.caveats(provision.tables) + (runtime.problems(os.environ) if _is_first_rank() else [])
     distributed = sys.modules.get("torch.distributed")
-    if target != "torch" and distributed and distributed.is_available() and distributed.is_initialized():
+    has_group = distributed and distributed.is_available() and distributed.is_initialized()
+    if has_group and not runtime.plans_itself:
         warnings.append("A process group exists already, and may miss the plans. Call synth.init before it.")
     return warnings
 

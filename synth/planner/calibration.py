@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from scipy.linalg import qr
@@ -13,7 +14,6 @@ from scipy.linalg import qr
 from synth.arrays import Bools, Floats
 from synth.costmodel.curve import Curve
 from synth.costmodel.fitting import Factor, Sweep, fit, values_of
-from synth.costmodel.forwarding import with_forwarding
 from synth.costmodel.rates import kernel_constants, link_constants
 from synth.costmodel.stock import Stock, parse_algorithm, stock
 from synth.errors import InputError
@@ -22,10 +22,8 @@ from synth.importers import loading
 from synth.importers.logs import Log, read_logs
 from synth.kinds import Kind
 from synth.protocols import Protocol
-from synth.targets.msccl.pricing.formula import price
-from synth.targets.msccl.pricing.layout import lay_out
-from synth.targets.msccl.program import Program
-from synth.targets.msccl.reader import read_program
+from synth.targets.registry import read_plan
+from synth.targets.target import Target
 from synth.topology.documents import write_cluster_file
 from synth.topology.model import Cluster, Constant
 
@@ -83,8 +81,8 @@ def calibrate(
     if not paths:
         raise InputError("There is no log to fit. Give the output of a test such as all_reduce_perf.")
     runs = [run for path in paths for run in read_logs(path, cluster.ranks, kind)]
-    program = read_program(plan, "rccl" if cluster.gpu.vendor == "amd" else None) if plan else None
-    if program and not any(_served(program, run).any() for run in runs):
+    loaded = read_plan(plan, vendor=cluster.gpu.vendor) if plan else None
+    if loaded and not any(_served(*loaded, run).any() for run in runs):
         raise InputError(
             f"{plan} serves no row of these logs: it is for another collective, placement or range of sizes. "
             "Give the plan that was loaded, or leave out --plan."
@@ -94,7 +92,7 @@ def calibrate(
             f"The stock library has no {' with '.join(filter(None, (algorithm, protocol)))} for these logs "
             f"on {cluster.name}. Check --algorithm and --protocol, or leave them out."
         )
-    sweeps = [sweep for run in runs for sweep in _sweeps(cluster, run, algorithm, protocol, program)]
+    sweeps = [sweep for run in runs for sweep in _sweeps(cluster, run, algorithm, protocol, loaded)]
     return _calibration(cluster, runs, sweeps)
 
 
@@ -138,10 +136,10 @@ def _doubts(cluster: Cluster, runs: list[Log], values: dict[str, float], error: 
         yield "The model fits these logs poorly. Check that they come from this cluster, when it was idle."
 
 
-def _served(program: Program, run: Log) -> Bools:
+def _served(target: Target[Any], program: object, run: Log) -> Bools:
     """The rows for which the runtime would have selected the plan."""
-    same = program.kind is run.kind
-    return np.array([same and not program.refusal(row.size_bytes, 4, row.in_place) for row in run.rows])
+    same = target.describe(program).kind is run.kind
+    return np.array([same and target.selects(program, row.size_bytes, row.in_place) for row in run.rows])
 
 
 def _forced(cluster: Cluster, run: Log, algorithm: str | None, protocol: str | None) -> Stock | None:
@@ -158,17 +156,19 @@ def _forced(cluster: Cluster, run: Log, algorithm: str | None, protocol: str | N
 
 
 def _sweeps(
-    cluster: Cluster, run: Log, algorithm: str | None, protocol: str | None, program: Program | None
+    cluster: Cluster,
+    run: Log,
+    algorithm: str | None,
+    protocol: str | None,
+    loaded: tuple[Target[Any], Any] | None,
 ) -> Iterator[Sweep]:
     sizes, times_us = np.array([(row.size_bytes, row.time_us) for row in run.rows]).T
     if run.max_channels:
         channels = min(run.max_channels, cluster.constant("nccl.channels"))
         cluster = cluster.with_constants({"nccl.channels": Constant(channels, "assumed")})
-    if program and (served := _served(program, run)).any():
-        layout = lay_out(with_forwarding(cluster), program)
-        yield _sweep(
-            cluster, lambda priced: price(priced, layout, run.launch), sizes[served], times_us[served]
-        )
+    if loaded and (served := _served(*loaded, run)).any():
+        target, program = loaded
+        yield _sweep(cluster, target.pricer(cluster, program, run.launch), sizes[served], times_us[served])
         sizes, times_us = sizes[~served], times_us[~served]
     if len(sizes):
         options = _forced(cluster, run, algorithm, protocol) or stock(cluster, run.kind)

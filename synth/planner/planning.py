@@ -14,7 +14,6 @@ from synth.files import StrPath
 from synth.importers import loading
 from synth.importers.matrices import Table
 from synth.kinds import Kind
-from synth.planner.backend import Realization, backend_for
 from synth.planner.result import Plan, plan_of
 from synth.planner.search import Progress, Search
 from synth.planner.uneven import plan_uneven
@@ -24,7 +23,9 @@ from synth.solve.budget import Effort
 from synth.solve.choice.pinning import pin
 from synth.solve.sketch import Sketch, read_sketch
 from synth.solve.templates.baselines import BASELINES
-from synth.targets.call import NCCL_LOADS_NO_PLANS, Call, parse_target
+from synth.targets.call import Call
+from synth.targets.registry import FOR_UNEVEN, target_for
+from synth.targets.target import Compiled
 from synth.topology.model import Cluster
 from synth.units import ELEMENT_BYTES, parse_dtype, parse_size
 
@@ -75,11 +76,11 @@ def plan(
     if kind is Kind.ALLTOALLV:
         _refuse(kind, size=size, root=root, algorithm=algorithm, protocol=protocol, sketch=sketch)
         _refuse(kind, min_size=min_size, max_size=max_size, in_place=in_place or None)
-        uneven |= {"target": checked_target(machine, target or "torch"), "effort": Effort.named(effort).name}
+        uneven |= {"target": target_for(target or FOR_UNEVEN).name, "effort": Effort.named(effort).name}
         return plan_uneven(machine, combine=combine, max_scratch_bytes=max_scratch_bytes, **uneven)
     _refuse(kind, combine=combine or None, **uneven)
     call = Call(
-        checked_target(machine, target),
+        target_for(target, machine.gpu.vendor).name,
         *_sizes(machine, kind, parse_dtype(dtype), size, min_size, max_size),
         dtype=parse_dtype(dtype),
         in_place=kind is not Kind.ALLTOALL if in_place is None else in_place,
@@ -104,13 +105,6 @@ def plan(
         return _searched(search, call, algorithm)
 
 
-def checked_target(cluster: Cluster, target: str | None) -> str:
-    """A target that takes plans."""
-    if (target := parse_target(target, cluster.gpu.vendor)) == "nccl":
-        raise InputError(NCCL_LOADS_NO_PLANS)
-    return target
-
-
 def _searched(search: Search, call: Call, algorithm: Source | None) -> Plan:
     cluster, solver = search.cluster, search.solver
     try:
@@ -119,7 +113,7 @@ def _searched(search: Search, call: Call, algorithm: Source | None) -> Plan:
         )
     except LimitError as error:
         raise _blamed_on(solver.sketch, error) from None
-    warnings = [f"Assumed: {note}" for note in cluster.assumptions]
+    warnings = [*cluster.warnings]
     warnings += [*(solver.sketch.warnings if solver.sketch else ()), *outcome.warnings]
     winner = outcome.winner
     if cluster.routing == "pinned":
@@ -152,27 +146,27 @@ def _blamed_on(sketch: Sketch | None, error: LimitError) -> LimitError:
     return error
 
 
-def _priced_as_pinned(cluster: Cluster, call: Call, winner: Realization) -> Realization:
+def _priced_as_pinned(cluster: Cluster, call: Call, winner: Compiled) -> Compiled:
     """Whole connections on single routes spread less evenly than the search assumed."""
     pinned = pin(cluster, winner.schedule).cluster
     if (pinned.rates_gbs == cluster.rates_gbs).all():
         return winner
-    again = backend_for(call.target).realize(pinned, winner.schedule, call, winner.lowering)
+    again = target_for(call.target).compile(pinned, winner.schedule, call, winner.lowering)
     return replace(winner, curve=again.curve)
 
 
 def _given(search: Search, call: Call, algorithm: Source) -> Schedule:
     """A baseline by its name, or an algorithm in the DSL."""
-    cluster, solver, backend = search.cluster, search.solver, backend_for(call.target)
-    backend.max_peers(cluster, call)
+    cluster, solver, target = search.cluster, search.solver, target_for(call.target)
+    target.max_peers(cluster, call)
     if isinstance(algorithm, str) and not algorithm.endswith(".py"):
         name = algorithm.lower().replace("-", "").replace("_", "").removeprefix("recursive")
         if name not in BASELINES:
             raise unknown_name("algorithm", algorithm, [*BASELINES, "FILE.py"])
-        schedule = BASELINES[name](cluster, solver.kind, solver.root, partial(backend.fits, call=call))
+        schedule = BASELINES[name](cluster, solver.kind, solver.root, partial(target.fits, call=call))
     else:
         schedule = dsl.load(algorithm, cluster, solver.kind, solver.root)
-    if not backend.fits(chunks := schedule.collective.buffer_chunks, call):
+    if not target.fits(chunks := schedule.collective.buffer_chunks, call):
         raise InfeasibleError(
             f"The algorithm's {chunks} chunks do not divide the message's {call.elements} elements, so the "
             "runtime would not select it. Choose another size or chunk count."

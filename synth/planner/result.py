@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from synth.costmodel.links import busiest_link
 from synth.files import StrPath, replacing
-from synth.planner.backend import Realization
 from synth.planner.stages import Stage, stages_of
 from synth.targets.call import Call
+from synth.targets.target import Compiled
 from synth.topology.model import Cluster
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ class Plan:
     """What only some collectives have, such as the hottest port of an uneven all-to-all."""
     candidates: tuple[Candidate, ...] = field(repr=False)
     _cluster: Cluster = field(repr=False)
-    _realization: Realization = field(repr=False)
+    _compiled: Compiled = field(repr=False)
 
     @property
     def gap(self) -> float | None:
@@ -66,14 +66,14 @@ class Plan:
     def write(self, path: StrPath) -> None:
         """Write the plan in its target's format, whole or not at all."""
         with replacing(path) as stream:
-            self._realization.write(stream)
+            self._compiled.write(stream)
 
     def write_hints(self, path: StrPath) -> None:
         """Write the plane and spine of each connection. The cluster's routing must be `pinned`."""
         from synth.solve.choice.pinning import pin, require_pinned
 
         require_pinned(self._cluster)
-        pin(self._cluster, self._realization.schedule).write(path)
+        pin(self._cluster, self._compiled.schedule).write(path)
 
     def to_dict(self, *, explain: bool = False) -> dict[str, Any]:
         """What `synth plan --json` prints."""
@@ -88,7 +88,7 @@ class Plan:
 def plan_of(
     cluster: Cluster,
     call: Call,
-    realization: Realization,
+    compiled: Compiled,
     *,
     bound_us: float,
     baseline_us: float | None,
@@ -97,18 +97,18 @@ def plan_of(
     details: Mapping[str, Any] | None = None,
     stopped: bool = False,
 ) -> Plan:
-    """The plan for a realization that has been verified."""
-    schedule, curve, size_bytes = realization.schedule, realization.curve, call.size_bytes
+    """The plan for a compiled schedule that has been verified."""
+    schedule, curve, size_bytes = compiled.schedule, compiled.curve, call.size_bytes
     return Plan(
         collective=schedule.collective.kind.value,
         target=call.target,
         ranks=cluster.ranks,
         in_place=call.in_place,
         algorithm=schedule.algorithm,
-        protocol=realization.protocol and realization.protocol.value,
+        protocol=compiled.protocol and compiled.protocol.value,
         steps=schedule.hops,
-        channels=realization.channels,
-        thread_blocks=realization.blocks,
+        channels=compiled.channels,
+        thread_blocks=compiled.blocks,
         time_us=float(curve.time_us(size_bytes)),
         bound_us=bound_us,
         baseline_us=baseline_us,
@@ -117,8 +117,8 @@ def plan_of(
         size_bytes=size_bytes,
         min_bytes=call.min_bytes,
         max_bytes=call.max_bytes,
-        multiple_of_elements=realization.multiple_of_elements,
-        scratch_bytes=math.ceil(realization.scratch_share * size_bytes),
+        multiple_of_elements=compiled.multiple_of_elements,
+        scratch_bytes=math.ceil(compiled.scratch_share * size_bytes),
         stopped=stopped,
         stages=stages_of(cluster, schedule),
         assumed=curve.assumed,
@@ -126,5 +126,5 @@ def plan_of(
         details=details or {},
         candidates=tuple(candidates),
         _cluster=cluster,
-        _realization=realization,
+        _compiled=compiled,
     )

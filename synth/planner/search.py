@@ -11,12 +11,13 @@ from functools import partial
 from synth.costmodel.links import analyse_schedule, busiest_link
 from synth.errors import LimitError, VerificationError
 from synth.kinds import Kind
-from synth.planner.backend import Realization, backend_for
 from synth.schedule import Schedule
 from synth.solve.budget import Effort, Stop
 from synth.solve.sketch import Sketch
 from synth.solve.solver import Solver
 from synth.targets.call import Call
+from synth.targets.registry import target_for
+from synth.targets.target import Compiled
 from synth.topology.model import Cluster
 
 Progress = Callable[[str, float | None], None]
@@ -43,7 +44,7 @@ class Candidate:
 
 @dataclass(frozen=True, eq=False)
 class Outcome:
-    winner: Realization
+    winner: Compiled
     candidates: list[Candidate]
     warnings: list[str]
 
@@ -52,14 +53,12 @@ class Outcome:
 class _Trial:
     schedule: Schedule
     links_us: float
-    realization: Realization | None = None
+    compiled: Compiled | None = None
     time_us: float = math.inf
-    reason: str | LimitError = ""  # why there is no realization
+    reason: str | LimitError = ""  # why it was not compiled
 
-    def lowered(self, realization: Realization, call: Call) -> _Trial:
-        return replace(
-            self, realization=realization, time_us=float(realization.curve.time_us(call.size_bytes))
-        )
+    def lowered(self, compiled: Compiled, call: Call) -> _Trial:
+        return replace(self, compiled=compiled, time_us=float(compiled.curve.time_us(call.size_bytes)))
 
 
 class Search:
@@ -91,18 +90,18 @@ class Search:
         return self.stop.cut_short
 
     def schedules(self, call: Call) -> list[Schedule]:
-        backend = backend_for(call.target)
-        max_peers = backend.max_peers(self.cluster, call)
+        target = target_for(call.target)
+        max_peers = target.max_peers(self.cluster, call)
         self.progress("Routing", None)
-        return self.solver.schedules(call.size_bytes, partial(backend.fits, call=call), max_peers)
+        return self.solver.schedules(call.size_bytes, partial(target.fits, call=call), max_peers)
 
-    def realizations(self, call: Call, under_us: float = math.inf) -> list[Realization]:
+    def candidates(self, call: Call, under_us: float = math.inf) -> list[Compiled]:
         """All that `best` would compare, unverified, except those that links alone put over `under_us`."""
         trials = self._trials(self.schedules(call), call, under_us)
-        return [trial.realization for trial in trials if trial.realization]
+        return [trial.compiled for trial in trials if trial.compiled]
 
-    def best(self, call: Call) -> Realization:
-        """The quickest realization, verified."""
+    def best(self, call: Call) -> Compiled:
+        """The quickest plan, verified."""
         return self.solve(call).winner
 
     def solve(self, call: Call) -> Outcome:
@@ -112,27 +111,27 @@ class Search:
             return self.run(call, schedules)
         except LimitError:
             with suppress(LimitError):
-                if frugal := self.solver.frugal_schedules(partial(backend_for(call.target).fits, call=call)):
+                if frugal := self.solver.frugal_schedules(partial(target_for(call.target).fits, call=call)):
                     return self.run(call, frugal)
             raise
 
     def run(self, call: Call, schedules: Sequence[Schedule]) -> Outcome:
-        """The quickest verified realization of these schedules, and what became of the others."""
+        """The quickest verified plan of these schedules, and what became of the others."""
         trials = self._trials(schedules, call, math.inf)
-        standing, warnings = [trial for trial in trials if trial.realization], []
+        standing, warnings = [trial for trial in trials if trial.compiled], []
         if not standing:
             raise next(trial.reason for trial in trials if isinstance(trial.reason, LimitError))
         self.progress("Verifying", None)
         while standing:
             winner = self._quickest(standing, call)
-            assert winner.realization
-            findings = winner.realization.verify()
+            assert winner.compiled
+            findings = winner.compiled.verify()
             faults = [finding for finding in findings if not finding.warning]
             if not faults:
                 warnings += [finding.message[0].upper() + finding.message[1:] for finding in findings]
                 candidates = [_candidate(trial, winner, standing, call) for trial in trials]
                 candidates.sort(key=lambda c: (not c.outcome.startswith("chosen"), c.time_us or math.inf))
-                return Outcome(winner.realization, candidates, warnings)
+                return Outcome(winner.compiled, candidates, warnings)
             standing.remove(winner)
             warnings.append(f"A faulty candidate was dropped, which is a bug in synth: {faults[0]}")
         raise VerificationError(warnings[0])
@@ -140,16 +139,16 @@ class Search:
     def _trials(self, schedules: Sequence[Schedule], call: Call, under_us: float) -> list[_Trial]:
         """Lower each schedule once, then the promising ones in further ways, and then refine the best."""
         trials, further = self._first(schedules, call, under_us)
-        spent = sum(trial.realization.work for trial in trials if trial.realization)
+        spent = sum(trial.compiled.work for trial in trials if trial.compiled)
         trials += self._further(further, call, self.effort.exploration - spent)
-        refinable = [trial for trial in trials if trial.realization and trial.realization.refinements]
+        refinable = [trial for trial in trials if trial.compiled and trial.compiled.refinements]
         return [*trials, *self._refined(refinable, call, under_us)]
 
     def _first(
         self, schedules: Sequence[Schedule], call: Call, under_us: float
-    ) -> tuple[list[_Trial], dict[_Trial, Iterator[Realization]]]:
+    ) -> tuple[list[_Trial], dict[_Trial, Iterator[Compiled]]]:
         """A trial of each schedule, and the further lowerings that the budget allows after it."""
-        backend, effort = backend_for(call.target), self.effort
+        target, effort = target_for(call.target), self.effort
         trials, further = [], {}
         priced = self._priced(schedules, call)
         lowered, budget, best_us = 0, float(effort.schedules * effort.lowerings), math.inf
@@ -164,23 +163,23 @@ class Search:
             self.progress(f"Lowering {schedule.algorithm}", lowered / min(len(priced), effort.schedules))
             tries = max(1, min(effort.lowerings, int(budget / weight / 2)))
             try:
-                realizations = backend.realizations(self.cluster, schedule, call, tries)
-                trial = _Trial(schedule, links_us).lowered(next(realizations), call)
+                candidates = target.candidates(self.cluster, schedule, call, tries)
+                trial = _Trial(schedule, links_us).lowered(next(candidates), call)
             except LimitError as error:
                 trials.append(_Trial(schedule, links_us, reason=error.with_traceback(None)))
                 continue
             lowered, budget, best_us = lowered + 1, budget - tries * weight, min(best_us, trial.time_us)
             trials.append(trial)
             if tries > 1:
-                further[trial] = realizations
+                further[trial] = candidates
         return trials, further
 
     def _further(
-        self, further: dict[_Trial, Iterator[Realization]], call: Call, budget: float
+        self, further: dict[_Trial, Iterator[Compiled]], call: Call, budget: float
     ) -> Iterator[_Trial]:
         """The schedule that began best goes first, since large programs soon use up the budget."""
         for first in sorted(further, key=lambda trial: trial.time_us):
-            others, last = further.pop(first), first.realization
+            others, last = further.pop(first), first.compiled
             self.progress(f"Lowering {first.schedule.algorithm} in other ways", None)
             while last and budget >= last.work and not self.stop.due() and (last := next(others, None)):
                 budget -= last.work
@@ -192,7 +191,7 @@ class Search:
         while standing:
             leader = self._quickest(standing, call)
             standing = [trial for trial in standing if trial.schedule is not leader.schedule]
-            best = leader.realization
+            best = leader.compiled
             assert best
             assert best.refinements
             if leader.time_us > _NEAR * under_us:
@@ -223,11 +222,11 @@ class Search:
 
 
 def _candidate(trial: _Trial, winner: _Trial, standing: list[_Trial], call: Call) -> Candidate:
-    schedule, realization = trial.schedule, trial.realization
-    if realization is None:
+    schedule, compiled = trial.schedule, trial.compiled
+    if compiled is None:
         outcome = str(trial.reason)
     elif trial is winner:
-        outcome = f"chosen; held back by {realization.curve.bottleneck(call.size_bytes)}"
+        outcome = f"chosen; held back by {compiled.curve.bottleneck(call.size_bytes)}"
     elif trial not in standing:
         outcome = "faulty"
     elif trial.time_us < winner.time_us:
@@ -235,13 +234,13 @@ def _candidate(trial: _Trial, winner: _Trial, standing: list[_Trial], call: Call
         outcome = f"{quicker:.1%} quicker, but --ideal asks for the lightest busiest link"
     else:
         slower = trial.time_us / winner.time_us - 1
-        outcome = f"{slower:.1%} slower; held back by {realization.curve.bottleneck(call.size_bytes)}"
+        outcome = f"{slower:.1%} slower; held back by {compiled.curve.bottleneck(call.size_bytes)}"
     return Candidate(
         schedule.algorithm,
         schedule.collective.buffer_chunks,
         schedule.hops,
-        " ".join(f"{name}={value}" for name, value in realization.lowering.items()) if realization else "",
-        trial.time_us if realization else None,
+        " ".join(f"{name}={value}" for name, value in compiled.lowering.items()) if compiled else "",
+        trial.time_us if compiled else None,
         trial.links_us,
         outcome,
     )

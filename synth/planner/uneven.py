@@ -13,7 +13,6 @@ from synth.costmodel.stock import stock_curve
 from synth.errors import InfeasibleError, InputError, VerificationError
 from synth.importers.matrices import Table, read_traffic
 from synth.kinds import Kind
-from synth.planner.backend import Realization, backend_for
 from synth.planner.result import Plan, plan_of
 from synth.planner.search import Candidate
 from synth.schedule import Schedule
@@ -21,6 +20,8 @@ from synth.solve.bound import bound
 from synth.solve.uneven import Exchange, plan_exchange, prepare
 from synth.solve.uneven.bound import bound_us
 from synth.targets.call import Call
+from synth.targets.registry import target_for
+from synth.targets.target import Compiled
 from synth.topology.model import Cluster, LinkKind
 from synth.units import format_size, format_time
 
@@ -32,7 +33,7 @@ def plan_uneven(
     cluster: Cluster,
     matrix: Table | None,
     *,
-    target: str = "torch",
+    target: str,
     token_bytes: int | str | None = None,
     expert_placement: Table | None = None,
     combine: bool = False,
@@ -46,7 +47,7 @@ def plan_uneven(
     counts, unit_bytes = read_traffic(matrix, cluster.ranks, token_bytes, expert_placement)
     sent_bytes = (counts.T if combine else counts) * unit_bytes * ~np.eye(cluster.ranks, dtype=bool)
     least_us = bound_us(cluster, sent_bytes)
-    if target not in ("torch", "schedule"):
+    if not target_for(target).uneven:
         raise _cost_of_padding(cluster, target, sent_bytes, least_us)
     size_bytes = int(sent_bytes.sum(axis=1).max())
     call = Call(target, size_bytes, size_bytes, size_bytes, "uint8", in_place=False)
@@ -56,7 +57,7 @@ def plan_uneven(
     for coarseness in _COARSENESS["low" if hurried else effort]:
         staged = plan_exchange(lanes, counts, unit_bytes, force=True, coarseness=coarseness)
         exchanges += [replace(staged, backward=combine)] if staged.stages else []
-    priced = [backend_for(target).realize(cluster, exchange.schedule(), call, {}) for exchange in exchanges]
+    priced = [target_for(target).compile(cluster, exchange.schedule(), call, {}) for exchange in exchanges]
     winner, direct = _quickest(priced, size_bytes, max_scratch_bytes), priced[0]
     for finding in winner.verify():
         raise VerificationError(f"{finding} This is a fault in synth: please report it with the matrix.")
@@ -108,7 +109,7 @@ def _ports(cluster: Cluster, schedule: Schedule) -> tuple[Ints, Ints]:
     return load_bytes, (steps @ uses).max(axis=0).toarray().ravel().astype(np.int64)
 
 
-def _quickest(priced: list[Realization], size_bytes: int, max_scratch_bytes: int | None) -> Realization:
+def _quickest(priced: list[Compiled], size_bytes: int, max_scratch_bytes: int | None) -> Compiled:
     least_bytes = min(each.scratch_share for each in priced) * size_bytes
     if max_scratch_bytes is not None and least_bytes > max_scratch_bytes:
         raise InfeasibleError(f"The relays need {format_size(least_bytes)} of scratch. Raise --max-scratch.")
@@ -118,7 +119,7 @@ def _quickest(priced: list[Realization], size_bytes: int, max_scratch_bytes: int
     return min(fitting, key=lambda each: float(each.curve.time_us(size_bytes)))
 
 
-def _candidate(cluster: Cluster, each: Realization, winner: Realization, size_bytes: int) -> Candidate:
+def _candidate(cluster: Cluster, each: Compiled, winner: Compiled, size_bytes: int) -> Candidate:
     schedule, time_us = each.schedule, float(each.curve.time_us(size_bytes))
     slower = time_us >= winner.curve.time_us(size_bytes)
     return Candidate(

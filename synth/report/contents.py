@@ -4,29 +4,26 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-
-import numpy as np
+from typing import Any
 
 from synth.costmodel.curve import Curve
-from synth.errors import InfeasibleError, InputError, LimitError, VerificationError
-from synth.files import StrPath, read_bytes
+from synth.errors import InfeasibleError, InputError, LimitError, SynthError, VerificationError
+from synth.files import StrPath
 from synth.importers.logs import Log, read_logs
 from synth.kinds import TUNED_KINDS, Kind
 from synth.planner import planning
-from synth.planner.costing import curve_of
-from synth.planner.plan_files import AnyPlan, read_plan
 from synth.planner.search import Progress
-from synth.planner.verifying import verify
 from synth.report.bandwidth import Chart, plan_line, table_line
-from synth.schedule import Schedule
 from synth.solve.bound import bound
 from synth.table import ANY_DTYPE, Request, Table, parse_effort, usual_placement
-from synth.targets.msccl.program import Program
-from synth.targets.msccl.reader import MAX_FILE_BYTES
+from synth.targets.plan_file import PlanFile
+from synth.targets.registry import LINKS_ONLY, REGISTRY, read_plan, target_for, targets
+from synth.targets.target import Sends, Target
 from synth.topology.model import Cluster
 from synth.tuning.tables import Supply
 from synth.tuning.workers import Workers
@@ -50,8 +47,9 @@ class Subject:
     min_bytes: int
     max_bytes: int
     curve: Curve
-    plan: AnyPlan
-    program: Program | None  # what has thread blocks to draw
+    target: Target[Any]
+    program: object
+    sends: Callable[[], Sends]
     faults: tuple[str, ...] | None  # None if it was not verified
     root: int = 0
     bound_us_per_byte: float | None = None  # known if the plan was made for this report
@@ -88,24 +86,26 @@ def gather(
         else:
             logs += read_logs(path, cluster.ranks, kind)
     warnings: list[str] = []
-    if target == "schedule" or (target != "torch" and any(isinstance(s.plan, Schedule) for s in subjects)):
+    if target == LINKS_ONLY or any(each.target.name == LINKS_ONLY for each in subjects):
         warnings.append("A schedule is priced on links alone, which flatters it beside the stock library.")
     tables: dict[Kind, Table] = {}
     kinds = [*(subject.kind for subject in subjects), *(log.kind for log in logs)]
     if not subjects:
-        target, first = planning.checked_target(cluster, target), kind or next(iter(kinds), Kind.ALLREDUCE)
+        target = target_for(target, cluster.gpu.vendor).name
+        first = kind or next(iter(kinds), Kind.ALLREDUCE)
         made = partial(_made, cluster, first, size_bytes or DEFAULT_BYTES, effort, progress)
         try:
             subjects.append(made(target))
         except LimitError as error:
-            subjects.append(made("schedule"))
+            subjects.append(made(LINKS_ONLY))
             warnings.append(
                 f"No {first} plan fits {target}, so the page has a schedule, priced on links alone. {error}"
             )
         wanted = [first, *(kinds if kind or kinds else TUNED_KINDS)]
-        tables = _tables(
-            Supply(cluster, workers=Workers(progress=progress)), wanted, target, effort, warnings
-        )
+        if REGISTRY[target].runtime:
+            tables = _tables(
+                Supply(cluster, workers=Workers(progress=progress)), wanted, target, effort, warnings
+            )
         kinds = [first, *kinds, *tables]
     warnings += [f"{each.name} is faulty: {each.faults[0]}" for each in subjects if each.faults]
     if len(subjects) > MAX_SHOWN_PLANS:
@@ -121,33 +121,27 @@ def gather(
 
 
 def _is_plan(path: StrPath) -> bool:
-    """XML or a JSON object. A log may begin with anything else, a launcher's `[1,0]` included."""
-    return bool(_PLAN.match(read_bytes(path, MAX_FILE_BYTES)))
+    """XML, a JSON object, or a target's own format. A log may begin with a launcher's `[1,0]`."""
+    file = PlanFile.read(path)
+    if _PLAN.match(file.content):
+        return True
+    with suppress(SynthError):  # a log that quotes a plan
+        return any(target.recognize(file) for target in targets())
+    return False
 
 
-def _read(cluster: Cluster, path: StrPath, name: str, target: str | None, size_bytes: int | None) -> Subject:
-    plan = read_plan(path, target, vendor=cluster.gpu.vendor)
+def _read(cluster: Cluster, path: StrPath, name: str, asked: str | None, size_bytes: int | None) -> Subject:
+    target, program = read_plan(path, asked, vendor=cluster.gpu.vendor)
     try:
-        curve = curve_of(cluster, plan, target)
+        curve = target.price(cluster, program)
     except (InputError, VerificationError) as error:
         raise type(error)(f"{path}: {error}") from error
-    program, root, low, high = None, 0, 0, MAX_SIZE_BYTES
-    if isinstance(plan, Schedule):
-        kind, root = plan.collective.kind, plan.collective.root
-        if (pieces := plan.collective.pieces) is not None:
-            size_bytes = int(np.bincount(pieces.origin, pieces.length_bytes).max(initial=1))
-    elif isinstance(plan, Program):
-        program, kind, root = plan, plan.kind, plan.root or 0
-        low, high = plan.min_bytes, plan.max_bytes or high
-    else:
-        kind = plan.kind
-        low, high = plan.size_ratio * plan.min_message_size, plan.size_ratio * plan.max_message_size
-    faults = (
-        verify(path, target=target, cluster=cluster).faults if cluster.ranks <= MAX_VERIFIED_RANKS else None
-    )
-    return Subject(
-        name, kind, size_bytes or _size_in(low, high), low, high, curve, plan, program, faults, root
-    )
+    facts, faults = target.describe(program), None
+    if cluster.ranks <= MAX_VERIFIED_RANKS:
+        faults = tuple(str(finding) for finding in target.verify(program, cluster) if not finding.warning)
+    ends, sends = (facts.min_bytes, facts.max_bytes), partial(target.sends, cluster, program)
+    size_bytes = facts.size_bytes or size_bytes or _size_in(*ends)
+    return Subject(name, facts.kind, size_bytes, *ends, curve, target, program, sends, faults, facts.root)
 
 
 def _size_in(min_bytes: int, max_bytes: int) -> int:
@@ -163,12 +157,10 @@ def _made(
     if kind is Kind.ALLTOALLV:
         raise InputError("An alltoallv needs its traffic. Make a plan with `synth plan`, and give that file.")
     made = planning.plan(cluster, kind, size_bytes, target=target, effort=effort, progress=progress)
-    found, sizes = made._realization, (made.size_bytes, made.min_bytes, made.max_bytes)
-    program = found.program if isinstance(found.program, Program) else None
+    found, sizes = made._compiled, (made.size_bytes, made.min_bytes, made.max_bytes)
+    drawn = found.target, found.program, partial(target_for(LINKS_ONLY).sends, cluster, found.schedule)
     bound_us_per_byte = made.bound_us / made.size_bytes
-    return Subject(
-        made.algorithm, kind, *sizes, found.curve, found.schedule, program, (), 0, bound_us_per_byte
-    )
+    return Subject(made.algorithm, kind, *sizes, found.curve, *drawn, (), 0, bound_us_per_byte)
 
 
 def _tables(

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from synth.errors import VerificationError
+from synth.errors import InputError, VerificationError
 from synth.files import StrPath, require_writable, write_text
 from synth.planner.search import Progress
 from synth.report.bandwidth import Chart, bandwidth_picture, measured_points
 from synth.report.contents import Contents, Subject, gather
 from synth.report.heat_maps import links_picture, stages_picture
 from synth.report.markup import Html, document, figure, table, tag
-from synth.report.timeline import MAX_SIMULATED_TRANSFERS, spans_of, timeline_picture
+from synth.report.timeline import MAX_SIMULATED_TRANSFERS, timeline_picture
 from synth.report.traffic import Traffic, traffic_of
 from synth.report.wiring import network_picture, node_picture
 from synth.topology.model import Cluster
@@ -120,7 +120,10 @@ def _bandwidth(chart: Chart) -> Iterator[Html]:
 
 def _plan(contents: Contents, subject: Subject, warnings: list[str]) -> Iterator[Html]:
     cluster, size_bytes = contents.cluster, subject.size_bytes
-    time_us, traffic = float(subject.curve.time_us(size_bytes)), traffic_of(cluster, subject.plan, size_bytes)
+    time_us, traffic = (
+        float(subject.curve.time_us(size_bytes)),
+        traffic_of(cluster, subject.sends(), size_bytes),
+    )
     yield table((), _facts(contents, subject, time_us))
     if not traffic.phases:
         yield tag("p", "This plan sends nothing between ranks.")
@@ -138,14 +141,14 @@ def _plan(contents: Contents, subject: Subject, warnings: list[str]) -> Iterator
 
 
 def _facts(contents: Contents, subject: Subject, time_us: float) -> Iterator[tuple[str, str]]:
-    size_bytes, curve, program = subject.size_bytes, subject.curve, subject.program
+    size_bytes, curve = subject.size_bytes, subject.curve
     is_selected = subject.min_bytes <= size_bytes <= subject.max_bytes
     yield (
         "Call",
         f"{subject.kind} of {format_size(size_bytes)}" + ", outside the plan's range" * (not is_selected),
     )
-    if program:
-        yield "Program", f"{program.target}, {program.protocol}, {_count(program.channels, 'channel')}"
+    if summary := subject.target.describe(subject.program).summary:
+        yield "Program", summary
     yield "Predicted time", f"{format_time(time_us)}, held back by {curve.bottleneck(size_bytes)}"
     for chart in (chart for chart in contents.charts if chart.kind is subject.kind):
         if chart.stock:
@@ -181,15 +184,12 @@ def _stages(cluster: Cluster, traffic: Traffic) -> Iterator[Html]:
 
 
 def _timeline(cluster: Cluster, subject: Subject, warnings: list[str]) -> Iterator[Html]:
-    if subject.program is None:
-        warnings.append(f"{subject.name} has no timeline: only the thread blocks of MSCCL XML are simulated.")
-        return
     try:
-        spans = spans_of(cluster, subject.program, subject.size_bytes)
-    except VerificationError as error:
+        spans = subject.target.timeline(cluster, subject.program, subject.size_bytes, MAX_SIMULATED_TRANSFERS)
+    except (InputError, VerificationError) as error:
         warnings.append(f"{subject.name} has no timeline. {error}")
         return
-    caption = f"Rank {spans.last_rank} ({cluster.rank_name(spans.last_rank)}), which ends last. "
+    caption = f"Rank {spans.rank} ({cluster.rank_name(spans.rank)}), which ends last. "
     if spans.simulated:
         caption += f"Gaps are waits. The simulator predicts {format_time(float(spans.end_us.max()))}."
     else:

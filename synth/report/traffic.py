@@ -8,30 +8,13 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from synth.arrays import Bools, Floats, Ints, group_rows, runs
-from synth.costmodel.links import chunk_shares
 from synth.costmodel.traffic import route
-from synth.planner.plan_files import AnyPlan
-from synth.schedule import Schedule
 from synth.shifts import Shifts
-from synth.targets.msccl.pricing.layout import lay_out
-from synth.targets.msccl.program import REDUCES, SENDS, Program
-from synth.targets.mscclpp import pricing as mscclpp
+from synth.targets.target import Sends
 from synth.topology.model import Cluster, LinkKind
 
 MAX_PHASES = 12
 MAX_CELLS = 64  # along one side of a matrix
-
-
-@dataclass(frozen=True, eq=False)
-class _Sends:
-    """Columns. Each row stands for all its shifts under `symmetry`."""
-
-    stage: Ints
-    src: Ints
-    dst: Ints
-    share: Floats  # of the message
-    reduces: Bools
-    symmetry: Shifts
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,8 +42,8 @@ class Traffic:
     link_us: Floats  # of each link of the cluster: how long it needs for the plan's bytes
 
 
-def traffic_of(cluster: Cluster, plan: AnyPlan, size_bytes: int) -> Traffic:
-    sends, per_cell = _sends(cluster, plan), -(-cluster.ranks // MAX_CELLS)
+def traffic_of(cluster: Cluster, sends: Sends, size_bytes: int) -> Traffic:
+    per_cell = -(-cluster.ranks // MAX_CELLS)
     if not len(sends.src):
         return Traffic([], per_cell, np.zeros(len(cluster.rates_gbs)))
     stage, sent_bytes = np.unique(sends.stage, return_inverse=True)[1], sends.share * size_bytes
@@ -93,25 +76,6 @@ def traffic_of(cluster: Cluster, plan: AnyPlan, size_bytes: int) -> Traffic:
     orbit = cluster.links.orbit if symmetric else np.arange(len(cluster.rates_gbs))
     orbit_us = np.bincount(orbit[routes.links], busy_us.sum(axis=0), len(orbit)).astype(float)
     return Traffic(phases, per_cell, orbit_us[orbit])
-
-
-def _sends(cluster: Cluster, plan: AnyPlan) -> _Sends:
-    whole = Shifts.trivial(cluster.ranks)
-    if isinstance(plan, Schedule):
-        fits = np.array_equal(plan.symmetry.grid, cluster.symmetry.grid)
-        moves, symmetry = (plan.by_sender, plan.symmetry) if fits else (plan.expanded.moves, whole)
-        share = chunk_shares(plan.collective, moves.chunk)
-        return _Sends(moves.step, moves.src, moves.dst, share, moves.reduces, symmetry)
-    if isinstance(plan, Program):
-        layout = lay_out(cluster, plan)
-        shapes, blocks = layout.work.shapes, plan.blocks
-        block, reduces = layout.block[SENDS[shapes.op[layout.shape]]], np.zeros(len(layout.credit) + 1, bool)
-        reduces[layout.sender] = REDUCES[shapes.op[layout.shape]]
-        share = shapes.count[layout.send_shape] / plan.buffer_length
-        return _Sends(layout.send_stage, blocks.rank[block], blocks.send[block], share, reduces[:-1], whole)
-    rows = np.array(mscclpp.messages(plan), np.int64).reshape(-1, 5)
-    stage, _, src, dst, chunks = rows[rows[:, -1] > 0].T
-    return _Sends(stage, src, dst, chunks / plan.buffer_length, np.zeros(len(src), bool), whole)
 
 
 def _action(does: Bools) -> str:

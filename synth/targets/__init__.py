@@ -1,1 +1,1 @@
-"""The runtimes: for each, its limits, lowering, verifier, reader and writer."""
+"""One folder for each target, behind `Target` and `Runtime`. Only `registry` imports those folders."""

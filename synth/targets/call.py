@@ -4,22 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from synth.errors import unknown_name
+from synth.errors import VerificationError
 from synth.protocols import Protocol
 from synth.units import ELEMENT_BYTES
-
-PLAN_TARGETS = ("msccl", "rccl", "msccl-legacy", "mscclpp", "schedule", "torch")
-TARGETS = (*PLAN_TARGETS, "nccl")
-NCCL_LOADS_NO_PLANS = "Stock NCCL loads no plans. Use `synth tune --target nccl` for its tuner file."
-
-
-def parse_target(target: str | None, vendor: str) -> str:
-    """The target's own spelling, or the default for this vendor's GPUs."""
-    if target is None:
-        return "rccl" if vendor == "amd" else "msccl"
-    if str(target).lower() not in TARGETS:
-        raise unknown_name("target", str(target), TARGETS)
-    return target.lower()
 
 
 @dataclass(frozen=True)
@@ -36,6 +23,7 @@ class Call:
     max_scratch_bytes: int | None = None  # per rank, at `max_bytes`
     max_blocks: int | None = None
     max_channels: int | None = None
+    launch: str = "stream"
 
     @property
     def elements(self) -> int:
@@ -57,3 +45,11 @@ class Finding:
         place = (("rank", self.rank), ("block", self.block), ("step", self.step))
         where = " ".join(f"{name} {number}" for name, number in place if number is not None)
         return f"{self.check}: {where}: {self.message}" if where else f"{self.check}: {self.message}"
+
+
+class LoaderError(VerificationError):
+    """The file is well formed, but the runtime would refuse or misread it."""
+
+    def __init__(self, source: str, finding: Finding) -> None:
+        super().__init__(f"{source}: {finding}")
+        self.finding = finding

@@ -130,6 +130,10 @@ class Cluster:
         return self.description.assumptions
 
     @property
+    def warnings(self) -> tuple[str, ...]:
+        return tuple(f"Assumed: {note}" for note in self.assumptions)
+
+    @property
     def ranks(self) -> int:
         return len(self.machine.gpu_of_rank)
 

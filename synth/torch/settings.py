@@ -107,7 +107,7 @@ def schedule_of(plan: Plan | Schedule | StrPath) -> Schedule:
     if isinstance(plan, str | os.PathLike):
         schedule = read_schedule(plan)
     elif isinstance(plan, Plan | Schedule):
-        schedule = plan._realization.schedule if isinstance(plan, Plan) else plan
+        schedule = plan._compiled.schedule if isinstance(plan, Plan) else plan
     else:
         raise InputError(f"A {type(plan).__name__} is no plan. Give a result of synth.plan, or its file.")
     check_schedule(schedule)

@@ -13,12 +13,11 @@ from synth.errors import InputError
 from synth.files import StrPath
 from synth.importers import loading
 from synth.kinds import Kind
-from synth.table import Request, Table, parse_effort, tuned_kinds
-from synth.targets.call import parse_target
-from synth.targets.msccl.limits import LIMITS
-from synth.targets.nccl.tuner_file import TUNER_KINDS
+from synth.table import STOCK, Request, Table, parse_effort, tuned_kinds
+from synth.targets.registry import runtime_for
+from synth.targets.runtime import Runtime
 from synth.topology.model import Cluster
-from synth.tuning import contents, folders, runtimes, scripts
+from synth.tuning import contents, folders, scripts
 from synth.tuning.measured import Run, correction_of, read_runs
 from synth.tuning.tables import Supply
 from synth.tuning.workers import Workers
@@ -27,7 +26,7 @@ from synth.units import parse_dtype
 if TYPE_CHECKING:
     from synth.planner.search import Progress
 
-_TEXT_FILES = (contents.TABLE_FILE, scripts.ENV_FILE, scripts.CHECK_FILE, runtimes.TUNER_FILE)
+_TEXT_FILES = (contents.TABLE_FILE, scripts.ENV_FILE, scripts.CHECK_FILE)
 
 
 @dataclass(frozen=True)
@@ -66,41 +65,44 @@ def tune(
     """
     kinds = tuned_kinds(collectives)
     model = loading.cluster(cluster, nodes=nodes, fabric=fabric, ranks=ranks)
-    target = parse_target(target, model.gpu.vendor)
-    runs = _runs(measured, model, kinds, target)
-    folder = _folder(output, target)
+    runtime, stock = runtime_for(target, model.gpu.vendor), runtime_for(STOCK)
+    runs = _runs(measured, model, kinds, runtime)
+    folder = _folder(output, runtime)
     options = parse_dtype(dtype), parse_effort(effort)
     supply = Supply(model, workers=Workers(executor, progress), time_limit_s=time_limit)
     with folders.drafting(folder) as draft:
-        warnings = *runtimes.assumed(model), *_inspect(folder, target)
-        tables = contents.loadable(_tables(supply, runtimes.requests_for(target, kinds, *options), runs))
+        warnings = *model.warnings, *_inspect(folder, runtime)
+        tables = contents.loadable(_tables(supply, runtime.requests(kinds, *options), runs))
         rows = contents.add_plans(draft, model, tables, supply.workers)
-        env = runtimes.variables(tables[0], folder, [row["file"] for row in rows if row["file"]])
+        env = runtime.environment(tables[0], folder, [row["file"] for row in rows if row["file"]])
         check = _add_scripts(draft, tables, env)
-        for_stock = runtimes.requests_for("nccl", TUNER_KINDS, *options)
-        stock_runs = [run for run in runs if target == "nccl" or not run.tuned]
-        contents.add_tuner_file(draft, supply.cluster, _tables(supply, for_stock, stock_runs))
-        if target == "torch":
-            contents.add_cluster_file(draft, model)
+        for_stock = stock.requests(stock.kinds, *options)
+        stock_runs = [run for run in runs if runtime is stock or not run.tuned]
+        contents.add_files(draft, supply.cluster, _tables(supply, for_stock, stock_runs))
+        if runtime is not stock:
+            contents.add_files(draft, model, tables)
         contents.add_table(draft, tables[0], rows, cluster=model.name, check=check)
         own = [path for path in folders.plan_files(folder) if folders.is_own_plan(path)]
-        draft.publish(own + [path for path in map(folder.joinpath, _TEXT_FILES) if folders.is_marked(path)])
-    return Bundle(folder, target, tuple(rows), env, check, (*warnings, *runtimes.caveats(tables)))
+        texts = map(folder.joinpath, (*_TEXT_FILES, *stock.file_names))
+        draft.publish(own + [path for path in texts if folders.is_marked(path)])
+    return Bundle(folder, runtime.name, tuple(rows), env, check, (*warnings, *runtime.caveats(tables)))
 
 
-def _folder(output: StrPath, target: str) -> Path:
+def _folder(output: StrPath, runtime: Runtime) -> Path:
     if output == "" or "\0" in str(output):
         raise InputError(f"{output!r} is no folder's name. Give one, or `.` for the current folder.")
-    runtimes.require_nameable(target, Path(output).absolute())
+    runtime.check_folder(Path(output).absolute())
     return Path(output).absolute()
 
 
 def _runs(
-    measured: StrPath | Iterable[StrPath], cluster: Cluster, kinds: Sequence[Kind], target: str
+    measured: StrPath | Iterable[StrPath], cluster: Cluster, kinds: Sequence[Kind], runtime: Runtime
 ) -> list[Run]:
     paths = [measured] if isinstance(measured, str | os.PathLike) else list(measured)
-    if paths and target == "torch":
-        raise InputError("synth.torch decides by prediction, so timings would not reach it. Leave them out.")
+    if paths and runtime.plans_itself:
+        raise InputError(
+            f"{runtime.reads} go by prediction, so timings would not reach them. Leave them out."
+        )
     return read_runs(paths, cluster.ranks, kinds)
 
 
@@ -115,27 +117,27 @@ def _tables(supply: Supply, requests: Sequence[Request], runs: Sequence[Run]) ->
 
 def _add_scripts(draft: folders.Draft, tables: Sequence[Table], env: Mapping[str, str]) -> tuple[str, ...]:
     """Returns the commands that check the bundle."""
-    target = tables[0].request.target
-    draft.add(scripts.ENV_FILE, os.fsencode(scripts.env_script(target, env)))
-    if target not in (*LIMITS, "nccl"):
+    runtime = runtime_for(tables[0].request.target)
+    draft.add(scripts.ENV_FILE, os.fsencode(scripts.env_script(runtime, env)))
+    if not runtime.in_nccl:
         return ()
     checked = list({table.request.collective: table for table in tables}.values())
     draft.add(scripts.CHECK_FILE, os.fsencode(scripts.check_script(draft.folder, checked, list(env))))
     return tuple(scripts.check_command(table, list(env)) for table in checked)
 
 
-def _inspect(folder: Path, target: str) -> list[str]:
+def _inspect(folder: Path, runtime: Runtime) -> list[str]:
     """Refuse a folder where the bundle would replace or load someone's file. Returns milder warnings."""
-    for name in (*_TEXT_FILES, *[runtimes.CLUSTER_FILE] * (target == "torch")):
+    for name in (*_TEXT_FILES, *runtime_for(STOCK).file_names, *runtime.file_names):
         if os.path.lexists(folder / name) and not folders.is_marked(folder / name):
             raise InputError(
                 f"{folder / name} was not written by synth tune, which would replace it. "
                 "Move it, or choose another folder."
             )
-    loaded = [path for path in folders.plan_files(folder) if path.parent.name == runtimes.XML_FOLDER]
-    foreign = [path for path in loaded if target in LIMITS and not folders.is_own_plan(path)]
+    loaded = [path for path in folders.plan_files(folder) if path.parent == folder / runtime.plan_folder]
+    foreign = [path for path in loaded if runtime.scans_folder and not folders.is_own_plan(path)]
     for path in foreign:
-        if path.suffix != ".xml" or folders.is_named_like_own(path):
+        if path.suffix != Path(runtime.plan_file or "").suffix or folders.is_named_like_own(path):
             raise InputError(
                 f"{path} is no plan as synth tune wrote it, and the runtime loads every file in that folder. "
                 "Move it, or choose another folder."

@@ -11,13 +11,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from synth.costmodel.protocols import unsafe_on_network
-from synth.importers.loading import write_cluster_file
 from synth.table import Row, Table, usual_placement
-from synth.targets.msccl.limits import LIMITS
-from synth.targets.nccl.tuner_file import tuner_rows
+from synth.targets.registry import runtime_for
 from synth.topology.model import Cluster
-from synth.tuning import runtimes
 from synth.tuning.folders import MARK, Draft
 from synth.tuning.recipes import Recipe, expand
 from synth.tuning.workers import Workers
@@ -34,10 +30,10 @@ _UNSERVED_SPEEDUP = 1e6  # where the stock library cannot run
 
 def loadable(tables: Sequence[Table]) -> list[Table]:
     """The tables with only as many plans as the runtime loads: those that gain most, over most sizes."""
-    limits = LIMITS.get(tables[0].request.target)
+    most = runtime_for(tables[0].request.target).max_plans
     plans = [(table, row) for table in tables for row in table.rows if row.schedule]
     plans.sort(key=lambda plan: -_gain(*plan))
-    dropped = plans[limits.loaded_plans :] if limits else []
+    dropped = plans[most:] if most else []
     return [
         replace(table, rows=tuple(_stock(row) if (table, row) in dropped else row for row in table.rows))
         for table in tables
@@ -49,8 +45,8 @@ def add_plans(draft: Draft, cluster: Cluster, tables: Sequence[Table], workers: 
     recipes = [Recipe.of(table, row) for table in tables for row in table.rows if row.schedule]
     contents = workers.map("Writing and verifying plans", partial(expand, cluster), recipes)
     files = [draft.add_plan(r.request, r.row, content) for r, content in zip(recipes, contents, strict=True)]
-    if tables[0].request.target in LIMITS:
-        (draft.folder / runtimes.XML_FOLDER).mkdir(exist_ok=True)  # a runtime crashes if it is missing
+    if (runtime := runtime_for(tables[0].request.target)).scans_folder:
+        (draft.folder / runtime.plan_folder).mkdir(exist_ok=True)
     return [
         _listed(table, row, files.pop(0) if row.schedule else None) for table in tables for row in table.rows
     ]
@@ -72,14 +68,10 @@ def add_table(draft: Draft, table: Table, rows: Sequence[ListedRow], **more: obj
     draft.add(TABLE_FILE, json.dumps(document, indent=2).encode() + b"\n")
 
 
-def add_tuner_file(draft: Draft, cluster: Cluster, tables: Sequence[Table]) -> None:
-    draft.add(runtimes.TUNER_FILE, f"# {MARK}\n{tuner_rows(tables, unsafe_on_network(cluster))}".encode())
-
-
-def add_cluster_file(draft: Draft, cluster: Cluster) -> None:
-    path = draft.aside / runtimes.CLUSTER_FILE
-    write_cluster_file(cluster.description, path)
-    draft.add(runtimes.CLUSTER_FILE, f"# {MARK}\n".encode() + path.read_bytes())
+def add_files(draft: Draft, cluster: Cluster, tables: Sequence[Table]) -> None:
+    """What the tables' runtime reads besides plans."""
+    for name, text in runtime_for(tables[0].request.target).files(cluster, tables).items():
+        draft.add(name, f"# {MARK}\n{text}".encode())
 
 
 def _listed(table: Table, row: Row, file: str | None) -> ListedRow:

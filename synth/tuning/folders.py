@@ -14,15 +14,14 @@ from pathlib import Path
 
 from synth.errors import InputError
 from synth.table import Request, Row
-from synth.targets.msccl.limits import LIMITS
-from synth.tuning.runtimes import JSON_FOLDER, XML_FOLDER
+from synth.targets.registry import runtime_for, runtimes
 
 MARK = "Written by synth tune, which replaces it at each run."
 """Stands at the top of every file that is no plan. A plan's name ends in the checksum of its content."""
 
 DRAFT_PREFIX = ".draft-"
 _NAME_DIGITS = 12
-_PLAN_NAME = re.compile(rf"[a-z]+-(in|out-of)-place-[0-9]+-[0-9a-f]{{{_NAME_DIGITS}}}\.(xml|json)")
+_PLAN_NAME = re.compile(rf"[a-z]+-(in|out-of)-place-[0-9]+-[0-9a-f]{{{_NAME_DIGITS}}}\.[a-z]+")
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class Draft:
         placement = "in-place" if request.in_place else "out-of-place"
         ending = hashlib.sha256(content).hexdigest()[:_NAME_DIGITS]
         stem = f"{request.collective}-{placement}-{row.min_bytes:011}-{ending}"
-        name = f"{XML_FOLDER}/{stem}.xml" if request.target in LIMITS else f"{JSON_FOLDER}/{stem}.json"
+        name = (runtime_for(request.target).plan_file or "{}").format(stem)
         self.add(name, content)
         return name
 
@@ -84,7 +83,8 @@ class UnwritableError(InputError):
 
 def plan_files(folder: Path) -> list[Path]:
     """All that a runtime would load, whoever put it there."""
-    entries = (path for name in (XML_FOLDER, JSON_FOLDER) for path in (folder / name).glob("*"))
+    names = {runtime.plan_folder for runtime in runtimes() if runtime.plan_file}
+    entries = (path for name in names for path in (folder / name).glob("*"))
     return sorted(path for path in entries if path.is_symlink() or not path.is_dir())
 
 

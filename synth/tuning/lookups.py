@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 from synth.errors import InfeasibleError
 from synth.files import StrPath, replacing
 from synth.table import STOCK, Request, Row, Table, parse_effort, tuned_kind, usual_placement
-from synth.targets.call import parse_target
+from synth.targets.registry import parse_target, runtime_for
 from synth.topology import catalogue
-from synth.tuning import runtimes, shipped
+from synth.tuning import shipped
 from synth.units import ELEMENT_BYTES, format_size, parse_dtype, parse_size
 
 if TYPE_CHECKING:
@@ -85,11 +85,9 @@ def lookup(
     from synth.tuning.tables import Supply
 
     model = loading.cluster(cluster, nodes=nodes, fabric=fabric, ranks=ranks)
-    request = _request(collective, in_place, parse_target(target, model.gpu.vendor), dtype, effort)
+    request = _request(collective, in_place, runtime_for(target, model.gpu.vendor).name, dtype, effort)
     (table,), source = Supply(model, time_limit_s=time_limit).tables([request])
-    return _config(
-        _Found(table, source, partial(_plan_file, model, table), runtimes.assumed(model)), size_bytes
-    )
+    return _config(_Found(table, source, partial(_plan_file, model, table), model.warnings), size_bytes)
 
 
 _parse_size = lru_cache(maxsize=1024)(parse_size)
@@ -137,7 +135,7 @@ def _config(found: _Found, size_bytes: int) -> Config:
         reason if time_us else f"{reason}, and NCCL cannot run on this cluster",
         row.protocol,
         row.channels,
-        runtimes.settings(table),
+        runtime_for(request.target).settings(table),
         time_us,
         baseline_us,
         found.source,
@@ -152,7 +150,7 @@ def _config(found: _Found, size_bytes: int) -> Config:
 
 
 def _why_not(table: Table, row: Row, size_bytes: int) -> str | None:
-    if runtimes.selects(table, size_bytes) or table.request.target == "torch":  # which pads
+    if runtime_for(table.request.target).selects(table, size_bytes):
         return None
     if not row.min_bytes <= size_bytes <= row.max_bytes:
         low, high = format_size(table.request.min_bytes), format_size(table.request.max_bytes)
@@ -171,7 +169,7 @@ def _why(table: Table, row: Row, time_us: float | None, baseline_us: float | Non
         return "NCCL cannot run on this cluster"
     if row.stock_algorithm:
         return f"nothing is predicted to beat NCCL's own {row.stock_algorithm} by more than 10%"
-    if not runtimes.takes(table.request.target, table.request.collective, table.request.in_place):
+    if not runtime_for(table.request.target).takes(table.request.collective, table.request.in_place):
         return f"{table.request.target} runs no such plan in place"
     return table.refusal or (
         "no plan is predicted to beat NCCL by more than 10%" if time_us else "no plan fits"

@@ -16,7 +16,7 @@ from synth.files import StrPath, read_text
 from synth.importers.logs import Log, read_logs
 from synth.kinds import Kind
 from synth.table import Table
-from synth.tuning.runtimes import selects
+from synth.targets.registry import runtime_for
 
 TUNED_MARK = "# synth: this run has the bundle in effect"
 
@@ -61,7 +61,7 @@ def read_runs(paths: Iterable[StrPath], ranks: int, kinds: Sequence[Kind]) -> li
 
 def correction_of(predicted: Table, runs: Iterable[Run]) -> Correction:
     """A tuned run timed the table's plans where it has any, and the stock library elsewhere."""
-    request = predicted.request
+    request, runtime = predicted.request, runtime_for(predicted.request.target)
     stock: dict[int, list[float]] = defaultdict(list)
     tuned: dict[int, list[float]] = defaultdict(list)
     for run in runs:
@@ -71,7 +71,12 @@ def correction_of(predicted: Table, runs: Iterable[Run]) -> Correction:
         own = [row for row in rows if row.in_place == request.in_place]
         for row in own or ([] if run.tuned else rows):  # the stock library is as fast in both placements
             time_us, baseline_us = predicted.row_at(row.size_bytes).times_us(row.size_bytes)
-            if run.tuned and time_us and time_us != baseline_us and selects(predicted, row.size_bytes):
+            if (
+                run.tuned
+                and time_us
+                and time_us != baseline_us
+                and runtime.selects(predicted, row.size_bytes)
+            ):
                 tuned[row.size_bytes].append(row.time_us / time_us)
             elif baseline_us:
                 stock[row.size_bytes].append(row.time_us / baseline_us)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from synth.errors import VerificationError
-from synth.planner.backend import backend_for
 from synth.protocols import Protocol
 from synth.schedule.stored import from_document
 from synth.table import Request, Row, Table
 from synth.targets.call import Call
+from synth.targets.registry import target_for
 from synth.topology.model import Cluster
 from synth.units import ELEMENT_BYTES, format_size
 
@@ -44,12 +44,12 @@ def expand(cluster: Cluster, recipe: Recipe) -> bytes:
         Protocol(row.protocol) if row.protocol else None,
     )
     schedule = from_document(recipe.schedule)
-    realization = backend_for(request.target).realize(cluster, schedule, call, row.lowering)
-    if faults := [finding for finding in realization.verify() if not finding.warning]:
+    compiled = target_for(request.target).compile(cluster, schedule, call, row.lowering)
+    if faults := [finding for finding in compiled.verify() if not finding.warning]:
         raise VerificationError(
             f"The tuned {request.collective} from {format_size(row.min_bytes)} fails its check "
             f"({faults[0]}). This is a bug in synth: report it, and set SYNTH_DISABLE=1 meanwhile."
         )
     stream = io.BytesIO()
-    realization.write(stream)
+    compiled.write(stream)
     return stream.getvalue()

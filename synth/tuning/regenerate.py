@@ -14,8 +14,8 @@ from synth.files import write_text
 from synth.importers import loading
 from synth.kinds import TUNED_KINDS
 from synth.table import ANY_DTYPE
-from synth.targets.call import parse_target
-from synth.tuning import runtimes, shipped
+from synth.targets.registry import runtime_for
+from synth.tuning import shipped
 from synth.tuning.measured import Correction
 from synth.tuning.sweep import sweep
 from synth.tuning.workers import Workers
@@ -25,9 +25,9 @@ def regenerate(node_and_scale: tuple[str, int]) -> str:
     """Solve one node type at one scale, whatever the cache holds, and replace its two files. Says so."""
     (node, nodes), start_s = node_and_scale, time.process_time()
     cluster, tables = loading.cluster(node, nodes=nodes), []
-    target, inputs = parse_target(None, cluster.gpu.vendor), shipped.inputs_digest(node, nodes)
+    runtime, inputs = runtime_for(None, cluster.gpu.vendor), shipped.inputs_digest(node, nodes)
     for kind in TUNED_KINDS:
-        requests = runtimes.requests_for(target, [kind], ANY_DTYPE, shipped.EFFORT)
+        requests = runtime.requests([kind], ANY_DTYPE, shipped.EFFORT)
         tables += sweep(cluster, dict.fromkeys(requests, Correction()))
     schedules = {name: schedule for table in tables for name, schedule in table.schedules.items()}
     bare = tuple(replace(table, schedules={}) for table in tables)

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from synth.kinds import Kind
 from synth.table import MAX_BYTES, MIN_BYTES, Table
+from synth.targets.runtime import Runtime
 from synth.tuning.folders import MARK
 from synth.tuning.measured import TUNED_MARK
-from synth.tuning.runtimes import PROOFS
 
 ENV_FILE = "env.sh"
 CHECK_FILE = "check.sh"
@@ -30,12 +30,12 @@ _TYPES = {
 }
 
 
-def env_script(target: str, env: Mapping[str, str]) -> str:
+def env_script(runtime: Runtime, env: Mapping[str, str]) -> str:
     lines = [
         f"# {MARK}",
         "# Source it on every node. Its paths are absolute: all nodes need the bundle there.",
     ]
-    lines += [f"# {PROOFS[target]}."] if target in PROOFS else []
+    lines += [f"# {runtime.proof}."] if runtime.proof else []
     lines += [f"export {name}={shlex.quote(value)}" for name, value in env.items()]
     return "\n".join(lines) + "\n"
 

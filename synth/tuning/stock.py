@@ -9,7 +9,7 @@ from synth.costmodel.curve import KNOT_BYTES
 from synth.costmodel.stock import Stock, stock, stock_curve
 from synth.kinds import TUNED_KINDS, Kind
 from synth.table import MAX_BYTES, MIN_BYTES, Request, Row
-from synth.targets.nccl.tuner_file import TUNER_KINDS
+from synth.targets.registry import runtime_for
 from synth.topology.model import Cluster
 from synth.tuning.crossovers import STOCK_RUNS, Candidate, choose, rows_of, size_grid
 from synth.tuning.measured import Correction, factors
@@ -54,7 +54,7 @@ def stock_rows(
     predicted_us = stock_us(cluster, kind, sizes, queue_pairs)
     baseline_us = predicted_us * factors(correction.stock, sizes)
     options = stock(cluster, kind, queue_pairs=queue_pairs)
-    if options is None or kind not in TUNER_KINDS:
+    if options is None or kind not in runtime_for(request.target).kinds:
         return rows_of(request, [], np.full(len(sizes), STOCK_RUNS), baseline_us)
     own = _own_choices(cluster, options, sizes[:, 0])
     rows, others = (

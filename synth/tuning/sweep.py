@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import cast
 
 import msgspec
 import numpy as np
@@ -17,20 +16,15 @@ import numpy as np
 from synth.arrays import Bools, Floats, Ints
 from synth.costmodel.curve import launch_us
 from synth.errors import InfeasibleError, LimitError
-from synth.planner.backend import Realization, backend_for
 from synth.planner.search import Search
-from synth.protocols import Protocol
 from synth.schedule import Schedule
 from synth.schedule.stored import to_document
 from synth.table import MIN_BYTES, Request, Row, Table, digest, usual_placement
 from synth.targets.call import Call
-from synth.targets.msccl.limits import LIMITS
-from synth.targets.msccl.lowering import Sharing
-from synth.targets.msccl.pricing.formula import analyse
-from synth.targets.msccl.program import Program
-from synth.targets.mscclpp import limits as mscclpp
+from synth.targets.registry import runtime_for, target_for
+from synth.targets.runtime import Runtime
+from synth.targets.target import Compiled
 from synth.topology.model import Cluster
-from synth.tuning import runtimes
 from synth.tuning.crossovers import MARGIN, STOCK_RUNS, Candidate, choose, rows_of, size_grid, stretches
 from synth.tuning.measured import Correction, factors
 from synth.tuning.stock import best_queue_pairs, stock_rows, stock_us
@@ -39,11 +33,8 @@ from synth.units import ELEMENT_BYTES
 MAX_SCRATCH_BYTES = 4 << 30
 """Per rank. A plan that would need more gives way to the stock library, where that can run."""
 
-LEGACY_SCRATCH_BYTES = 512 << 20
-"""The legacy runtime allocates each plan's scratch for its largest size, for every communicator."""
-
 _ROW_GAIN = 0.04
-_LEGACY_ROW_GAIN = 0.4  # it loads only four plans, so each must cover many sizes
+_FEW_PLANS, _FEW_PLANS_ROW_GAIN = 8, 0.4  # where a runtime loads so few, each must cover many sizes
 _WORTH_FINDING = 0.97  # of the best time so far
 _FLAT = 1.03  # sizes whose time is this near to the smallest size's want the same plan
 _OCTAVES_APART = {"low": 4, "normal": 2, "high": 1}  # the sizes searched at; twice that on a large cluster
@@ -56,17 +47,7 @@ class _Find:
     schedule: Schedule
     call: Call
     latency_us: float  # its time at the smallest size, whether or not it may run there
-
-    def lowers_alike(self, max_bytes: int) -> bool:
-        """Whether its recipe gives the priced program for a range that ends here.
-
-        Thread blocks are shared only where that cannot hang, which depends on the largest size.
-        """
-        row, limits = self.candidate.row, LIMITS.get(self.call.target)
-        if limits is None or row.lowering["sharing"] == Sharing.NONE:
-            return True
-        chunk_bytes = (-(-end // row.multiple_of_elements) for end in (max_bytes, self.call.max_bytes))
-        return len({limits.chunks_per_transfer(Protocol(row.protocol or ""), b) for b in chunk_bytes}) == 1
+    alike_bytes: range
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,17 +78,14 @@ class _Sweep:
         )
 
     @cached_property
-    def max_scratch_bytes(self) -> int | None:
-        if self.request.target == runtimes.LEGACY:
-            return LEGACY_SCRATCH_BYTES
-        if self.request.target == "mscclpp":
-            return mscclpp.BUFFER_BYTES
-        return MAX_SCRATCH_BYTES if np.isfinite(self.baseline_us).all() else None
+    def runtime(self) -> Runtime:
+        return runtime_for(self.request.target)
 
-    @property
-    def max_plan_bytes(self) -> int:
-        """MSCCL++ reads the lower end of a plan's range as a signed 32-bit number."""
-        return mscclpp.MIN_SIZE_BYTES if self.request.target == "mscclpp" else self.request.max_bytes
+    @cached_property
+    def max_scratch_bytes(self) -> int | None:
+        return self.runtime.max_scratch_bytes or (
+            MAX_SCRATCH_BYTES if np.isfinite(self.baseline_us).all() else None
+        )
 
     def call(self, size_bytes: int) -> Call:
         """The two largest round sizes stand for those above them, so their plans have scratch to spare."""
@@ -117,25 +95,27 @@ class _Sweep:
         sizes = size_bytes, size_bytes, last_bytes
         return Call(request.target, *sizes, request.dtype, request.in_place, max_scratch_bytes=limit_bytes)
 
-    def find(self, realization: Realization, call: Call) -> _Find:
+    def find(self, compiled: Compiled, call: Call) -> _Find:
         """Drops the program, which can be large."""
-        curve, schedule = realization.curve, realization.schedule
-        if self.queue_pairs > 1 and call.target in LIMITS:
-            curve = analyse(self.cluster, cast(Program, realization.program), queue_pairs=self.queue_pairs)
+        curve, schedule = compiled.curve, compiled.schedule
+        if self.queue_pairs > 1 and self.runtime.in_nccl:
+            curve = compiled.target.price(self.cluster, compiled.program, call.launch, self.queue_pairs)
         time_us = curve.time_us(self.sizes) * factors(self.correction.tuned, self.sizes)
         row = Row(
             algorithm=schedule.algorithm,
-            protocol=realization.protocol and realization.protocol.value,
-            channels=realization.channels or None,
-            multiple_of_elements=realization.multiple_of_elements,
-            lowering=dict(realization.lowering),
+            protocol=compiled.protocol and compiled.protocol.value,
+            channels=compiled.channels or None,
+            multiple_of_elements=compiled.multiple_of_elements,
+            lowering=dict(compiled.lowering),
         )
-        time_us[self._is_barred(realization)] = np.inf
+        time_us[self._is_barred(compiled)] = np.inf
         latency_us = float(curve.time_us(MIN_BYTES))
-        return _Find(Candidate(row, time_us, realization.scratch_share), schedule, call, latency_us)
+        return _Find(
+            Candidate(row, time_us, compiled.scratch_share), schedule, call, latency_us, compiled.alike_bytes
+        )
 
     def chosen(self, finds: Sequence[_Find]) -> Ints:
-        row_gain = _LEGACY_ROW_GAIN if self.request.target == runtimes.LEGACY else _ROW_GAIN
+        row_gain = _FEW_PLANS_ROW_GAIN if 0 < (self.runtime.max_plans or 0) <= _FEW_PLANS else _ROW_GAIN
         return choose([find.candidate for find in finds], self.baseline_us, row_gain)
 
     def table(self, finds: Sequence[_Find], refusal: str | None, stopped: bool) -> Table:
@@ -150,16 +130,14 @@ class _Sweep:
         scale = self.cluster.ranks, self.cluster.nodes
         return Table(self.request, *scale, self.queue_pairs, rows, schedules, refusal, stopped)
 
-    def _is_barred(self, realization: Realization) -> Bools:
+    def _is_barred(self, compiled: Compiled) -> Bools:
         """The spans in which the runtime would not select the plan, or could not finish it."""
-        multiple, last_bytes = realization.multiple_of_elements, self.sizes[:, 1]
+        multiple, last_bytes = compiled.multiple_of_elements, self.sizes[:, 1]
         shares = self.cluster.ranks if self.request.collective.shared_out else 1
         reliable_bytes = shares * np.gcd(self.round_sizes // shares, 1 << 40)  # without a share's odd factors
         barred: Bools = reliable_bytes % (multiple * ELEMENT_BYTES[self.request.dtype]) != 0
-        barred |= last_bytes > self.max_plan_bytes
-        barred |= realization.scratch_share * last_bytes > (self.max_scratch_bytes or np.inf)
-        if (limits := LIMITS.get(self.request.target)) and realization.protocol:
-            barred |= last_bytes > limits.iterations * multiple * limits.payload_bytes[realization.protocol]
+        barred |= last_bytes > min(self.runtime.max_plan_bytes, compiled.max_bytes)
+        barred |= compiled.scratch_share * last_bytes > (self.max_scratch_bytes or np.inf)
         return barred
 
 
@@ -172,7 +150,7 @@ def sweep(
     is the same whether or not it is asked for alone.
     """
     queue_pairs, first = best_queue_pairs(cluster), next(iter(requests))
-    if first.target == "nccl":
+    if runtime_for(first.target).plan_file is None:
         rows = {request: stock_rows(cluster, request, queue_pairs, c) for request, c in requests.items()}
         return [Table(request, cluster.ranks, cluster.nodes, queue_pairs, rows[request]) for request in rows]
     usual = msgspec.structs.replace(first, in_place=usual_placement(first.collective))
@@ -198,7 +176,7 @@ def _explore(sweep: _Sweep, search: Search) -> list[_Find]:
     Nothing beats the bound, nor the quickest time that any plan has for the smallest message.
     """
     anchors = _anchors(sweep)
-    backend_for(sweep.request.target).max_peers(sweep.cluster, sweep.call(anchors[0]))
+    target_for(sweep.request.target).max_peers(sweep.cluster, sweep.call(anchors[0]))
     finds: list[_Find] = []
     call = None
     to_beat_us = MARGIN * sweep.baseline_us
@@ -212,8 +190,8 @@ def _explore(sweep: _Sweep, search: Search) -> list[_Find]:
             continue
         call = sweep.call(size_bytes)
         known = len(finds)
-        for realization in search.realizations(call, float(under_us)):
-            finds.append(sweep.find(realization, call))
+        for compiled in search.candidates(call, float(under_us)):
+            finds.append(sweep.find(compiled, call))
             to_beat_us = np.minimum(to_beat_us, _WORTH_FINDING * finds[-1].candidate.time_us)
         if len(finds) == known and size_bytes == sweep.round_sizes[-1]:  # its neighbour needs less scratch
             anchors += [size for size in _searchable(sweep)[-2:-1] if size not in anchors]
@@ -224,7 +202,9 @@ def _explore(sweep: _Sweep, search: Search) -> list[_Find]:
 
 def _searchable(sweep: _Sweep) -> list[int]:
     sizes = sorted(set(sweep.round_sizes.tolist()))
-    return [size for size in sizes if sweep.request.min_bytes <= size <= sweep.max_plan_bytes] or sizes[-1:]
+    return [
+        size for size in sizes if sweep.request.min_bytes <= size <= sweep.runtime.max_plan_bytes
+    ] or sizes[-1:]
 
 
 def _anchors(sweep: _Sweep) -> list[int]:
@@ -239,14 +219,14 @@ def _settled(sweep: _Sweep, finds: list[_Find]) -> list[_Find]:
     """The finds, of which each winner has been priced as the very program that its row expands to."""
     chosen, last_bytes = sweep.chosen(finds), sweep.sizes[:, 1]
     for spans, _, max_bytes in stretches(sweep.sizes, chosen):
-        if chosen[spans.start] == STOCK_RUNS or (find := finds[chosen[spans.start]]).lowers_alike(max_bytes):
+        if chosen[spans.start] == STOCK_RUNS or max_bytes in (find := finds[chosen[spans.start]]).alike_bytes:
             continue
-        call, backend = replace(find.call, max_bytes=max_bytes), backend_for(find.call.target)
+        call, target = replace(find.call, max_bytes=max_bytes), target_for(find.call.target)
         with suppress(LimitError):
-            lowered = backend.realize(sweep.cluster, find.schedule, call, find.candidate.row.lowering)
+            lowered = target.compile(sweep.cluster, find.schedule, call, find.candidate.row.lowering)
             finds.append(sweep.find(lowered, call))
             finds[-1].candidate.time_us[last_bytes > max_bytes] = np.inf
-        unlike = [not find.lowers_alike(int(end)) for end in last_bytes[spans]]
+        unlike = [int(end) not in find.alike_bytes for end in last_bytes[spans]]
         find.candidate.time_us[spans][unlike] = np.inf
         return _settled(sweep, finds)
     return finds
@@ -255,16 +235,14 @@ def _settled(sweep: _Sweep, finds: list[_Find]) -> list[_Find]:
 def _placed_anew(sweep: _Sweep, finds: Sequence[_Find]) -> Iterator[_Find]:
     """The winners in another placement: lowered as before if that fits, or else in the best way that does."""
     request, cluster, chosen = sweep.request, sweep.cluster, sweep.chosen(finds)
-    backend = backend_for(request.target)
+    target = target_for(request.target)
     for index in np.unique(chosen[chosen != STOCK_RUNS]):
         find, call = finds[index], sweep.call(finds[index].call.size_bytes)
         try:
-            yield sweep.find(backend.realize(cluster, find.schedule, call, find.candidate.row.lowering), call)
+            yield sweep.find(target.compile(cluster, find.schedule, call, find.candidate.row.lowering), call)
         except LimitError:
             with suppress(LimitError):
-                yield from (
-                    sweep.find(r, call) for r in backend.realizations(cluster, find.schedule, call, 1)
-                )
+                yield from (sweep.find(r, call) for r in target.candidates(cluster, find.schedule, call, 1))
 
 
 def _round_size(request: Request, ranks: int, size_bytes: int) -> int:

@@ -88,7 +88,7 @@ def test_a_plan_of_any_target_costs_what_the_planner_said(target):
         ("ndv4 nccl:allreduce:ring:fast", 2, "Unknown protocol"),
         ("ndv4 nccl:allreduce:ring:ll:x", 2, "Write nccl:COLLECTIVE"),
         ("ndv4 nccl:allreduce:nvls", 2, "one of ring:ll, ring:ll128"),
-        ("ndv4 nccl:allreduce --simulate", 2, "only MSCCL XML"),
+        ("ndv4 nccl:allreduce --simulate", 2, "no simulator"),
         ("ndv4 nccl:allreduce --queue-pairs 0", 2, "1 to 128"),
         ("ndv4 missing.xml", 2, "Cannot read"),
         ("ndv4 PLAN --nodes 2", 2, "for 8 ranks, but ndv4 has 16"),

@@ -13,8 +13,8 @@ import pytest
 
 import synth
 from synth.launch import setup as launch
-from synth.launch.libraries import library_warnings
 from synth.launch.scale import job_cluster, scale_warnings
+from synth.targets.msccl.libraries import library_warnings
 from synth.topology.launchers import job_from_environment
 from synth.tuning.folders import Draft
 from tests.tuning.helpers import files_of

@@ -7,13 +7,13 @@ import pytest
 import synth
 from synth.errors import InputError, LimitError
 from synth.kinds import TUNED_KINDS, Kind
-from synth.planner import for_msccl
 from synth.protocols import Protocol
 from synth.solve.templates.baselines import BASELINES
 from synth.targets.call import Call
 from synth.targets.msccl.pricing.formula import analyse
 from synth.targets.msccl.program import RECEIVES, SENDS, Op
 from synth.targets.msccl.reader import read_program
+from synth.targets.registry import target_for
 from tests.targets.lowering.helpers import KINDS, random_schedule
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
@@ -24,7 +24,7 @@ def call_of(size_bytes, target="msccl", **more):
 
 
 def best(cluster, schedule, call, tries=2):
-    made = list(for_msccl.realizations(cluster, schedule, call, tries))
+    made = list(target_for(call.target).candidates(cluster, schedule, call, tries))
     assert 1 <= len(made) <= tries
     winner = min(made, key=lambda each: each.curve.time_us(call.size_bytes))
     assert [str(finding) for finding in winner.verify() if not finding.warning] == []
@@ -54,7 +54,7 @@ def test_a_stored_lowering_is_right_for_any_range_or_refused(node, kind):
     stored = json.loads(json.dumps(best(node, schedule, call_of(MIB)).lowering))
     for max_bytes in (MIB, 64 * MIB, 16 * GIB, 1 << 50):
         try:
-            realization = for_msccl.realize(
+            realization = target_for("msccl").compile(
                 node, schedule, replace(call_of(MIB), max_bytes=max_bytes), stored
             )
         except LimitError:
@@ -68,7 +68,7 @@ def test_a_stored_lowering_is_right_for_any_range_or_refused(node, kind):
 @pytest.mark.parametrize("damage", [{"slices": 0}, {"sharing": "some"}, {"protocol": 3}, {"lag": 10**20}])
 def test_a_damaged_lowering_is_bad_input(node, damage):
     with pytest.raises(InputError, match="damaged"):
-        for_msccl.realize(node, BASELINES["ring"](node, Kind.ALLGATHER), call_of(MIB), damage)
+        target_for("msccl").compile(node, BASELINES["ring"](node, Kind.ALLGATHER), call_of(MIB), damage)
 
 
 @pytest.mark.parametrize("size_bytes", [64 * KIB, GIB])
@@ -108,13 +108,13 @@ def test_direct_alltoall_on_64_gpus_fits(target):
 def test_what_cannot_run_is_refused(sku, nodes, kind, call, message):
     cluster = synth.cluster(sku, nodes=nodes)
     with pytest.raises(LimitError, match=message):
-        list(for_msccl.realizations(cluster, BASELINES["allpairs"](cluster, kind), call, 2))
+        list(target_for(call.target).candidates(cluster, BASELINES["allpairs"](cluster, kind), call, 2))
 
 
 @pytest.mark.parametrize("kind", TUNED_KINDS)
 def test_no_block_carries_more_than_it_could_in_the_optimal_time(kind):
     plan = synth.plan(synth.cluster("ndv4", nodes=2), kind, GIB, ideal=True, effort="low")
-    program = plan._realization.program
+    program = plan._compiled.program
     chunks = np.bincount(program.steps.block, program.steps.count * (SENDS | RECEIVES)[program.steps.op])
     assert chunks.max() * GIB / program.buffer_length <= 25e3 * plan.bound_us
 

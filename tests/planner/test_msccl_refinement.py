@@ -5,17 +5,17 @@ import pytest
 
 import synth
 from synth.kinds import TUNED_KINDS, Kind
-from synth.planner import for_msccl
 from synth.planner.search import Search
 from synth.solve.templates.baselines import BASELINES
 from synth.targets.call import Call
+from synth.targets.registry import target_for
 
 KIB, MIB = 1 << 10, 1 << 20
 
 
 def refined(kind, call, lowering):
     cluster = synth.cluster("ndv4")
-    start = for_msccl.realize(cluster, BASELINES["ring"](cluster, kind), call, lowering)
+    start = target_for("msccl").compile(cluster, BASELINES["ring"](cluster, kind), call, lowering)
     return [start, *islice(start.refinements(start), 200)]
 
 
@@ -35,7 +35,7 @@ def test_a_poor_lowering_only_gains_and_stays_sound_within_its_budgets(kind):
 def test_the_stored_lowering_of_a_refined_plan_gives_that_plan():
     call = Call("msccl", 64 * MIB, 64 * MIB, 64 * MIB)
     best = refined(Kind.ALLREDUCE, call, {"slices": 8, "blocks": 4})[-1]
-    again = for_msccl.realize(synth.cluster("ndv4"), best.schedule, call, best.lowering)
+    again = target_for("msccl").compile(synth.cluster("ndv4"), best.schedule, call, best.lowering)
     assert again.curve.time_us(64 * MIB) == best.curve.time_us(64 * MIB)
 
 

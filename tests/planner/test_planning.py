@@ -220,7 +220,7 @@ def test_an_allreduce_crosses_a_long_link_once_each_way(tmp_path):
     long_link = '[fabric.long_link]\nbandwidth = "800 Gb/s"\nlatency = "10 ms"\ntransport = "one-way"'
     cluster = from_text(tmp_path, f'node = "ndv4"\nnodes = 6\n[fabric]\nnodes_per_region = 3\n{long_link}')
     plan = synth.plan(cluster, "allreduce", "256M", target="schedule", effort="low")
-    schedule = plan._realization.schedule.expanded
+    schedule = plan._compiled.schedule.expanded
     assert (schedule.moves.src // 24 != schedule.moves.dst // 24).sum() == 2 * schedule.collective.split
     assert plan.time_us < 20_000
 

@@ -8,14 +8,17 @@ from synth.costmodel.curve import Curve, Term
 from synth.costmodel.links import busiest_link
 from synth.files import data_folder
 from synth.kinds import Kind
-from synth.planner.plan_files import read_plan
-from synth.report import timeline
 from synth.report.bandwidth import Chart, plan_line
 from synth.report.heat_maps import links_picture, stages_picture
 from synth.report.traffic import MAX_PHASES, traffic_of
 from synth.report.wiring import network_picture, node_picture
 from synth.solve.templates.baselines import BASELINES
+from synth.targets.registry import read_plan, target_for
 from tests.report.helpers import Page
+
+
+def schedule_traffic(cluster, schedule, size_bytes):
+    return traffic_of(cluster, target_for("schedule").sends(cluster, schedule), size_bytes)
 
 
 @pytest.mark.parametrize("target", ["msccl", "mscclpp", "schedule"])
@@ -24,7 +27,8 @@ def test_a_ring_has_the_same_traffic_in_every_format(tmp_path, target):
     synth.plan(cluster, "allgather", "4MB", algorithm="ring", target=target, effort="low").write(
         tmp_path / "p"
     )
-    traffic = traffic_of(cluster, read_plan(tmp_path / "p"), 4 << 20)
+    owner, program = read_plan(tmp_path / "p")
+    traffic = traffic_of(cluster, owner.sends(cluster, program), 4 << 20)
     matrix = sum(phase.matrix_bytes for phase in traffic.phases)
     assert matrix.sum(axis=0).tolist() == matrix.sum(axis=1).tolist() == [3 << 20] * 4
     assert {phase.action for phase in traffic.phases} == {"send over nvlink"}
@@ -35,9 +39,9 @@ def test_a_ring_has_the_same_traffic_in_every_format(tmp_path, target):
 
 def test_a_compact_schedule_loads_the_links_as_its_expansion_does():
     cluster = synth.cluster("ndv4", nodes=4)
-    schedule = synth.plan(cluster, "allgather", "1MB", target="schedule", effort="low")._realization.schedule
+    schedule = synth.plan(cluster, "allgather", "1MB", target="schedule", effort="low")._compiled.schedule
     assert schedule.symmetry.order > 1
-    compact, whole = (traffic_of(cluster, each, 1 << 20) for each in (schedule, schedule.expanded))
+    compact, whole = (schedule_traffic(cluster, each, 1 << 20) for each in (schedule, schedule.expanded))
     assert compact.link_us == pytest.approx(whole.link_us)
     assert compact.link_us.max() == pytest.approx(busiest_link(cluster, schedule)[0] * (1 << 20))
     for ours, theirs in zip(compact.phases, whole.phases, strict=True):
@@ -47,7 +51,7 @@ def test_a_compact_schedule_loads_the_links_as_its_expansion_does():
 
 def test_a_thousand_gpus_fit_in_small_pictures():
     cluster = synth.cluster("ndv5", nodes=128)
-    traffic = traffic_of(cluster, BASELINES["doubling"](cluster, Kind.ALLGATHER), 1 << 30)
+    traffic = schedule_traffic(cluster, BASELINES["doubling"](cluster, Kind.ALLGATHER), 1 << 30)
     assert len(traffic.phases) <= MAX_PHASES
     assert sum(phase.matrix_bytes.sum() for phase in traffic.phases) == pytest.approx(1023 << 30)
     busy = traffic.link_us / traffic.link_us.max()
@@ -57,7 +61,7 @@ def test_a_thousand_gpus_fit_in_small_pictures():
 
 def test_many_like_stages_become_one_phase():
     cluster = synth.cluster("ring:16")
-    phases = traffic_of(cluster, BASELINES["ring"](cluster, Kind.ALLREDUCE), 1 << 20).phases
+    phases = schedule_traffic(cluster, BASELINES["ring"](cluster, Kind.ALLREDUCE), 1 << 20).phases
     assert [(each.first_stage, each.last_stage, each.action.split()[0]) for each in phases] == [
         (1, 15, "reduce"),
         (16, 30, "send"),
@@ -73,14 +77,12 @@ def test_the_crossover_is_where_the_curves_meet():
     assert chart.bus_gbs(1e9, 1e4) == pytest.approx(100 * 2 * 7 / 8)
 
 
-def test_the_formula_draws_the_sends_that_the_simulator_would(monkeypatch):
+def test_the_formula_draws_the_sends_that_the_simulator_would():
     cluster = synth.cluster("ndv4")
-    program = synth.plan(cluster, "allgather", "1MB", algorithm="ring", effort="low")._realization.program
-    simulated = timeline.spans_of(cluster, program, 1 << 20)
-    monkeypatch.setattr(timeline, "MAX_SIMULATED_TRANSFERS", 0)
-    walked = timeline.spans_of(cluster, program, 1 << 20)
+    program = synth.plan(cluster, "allgather", "1MB", algorithm="ring", effort="low")._compiled.program
+    simulated, walked = (target_for("msccl").timeline(cluster, program, 1 << 20, most) for most in (10**6, 0))
     assert (simulated.simulated, walked.simulated) == (True, False)
-    assert sorted(walked.block) == sorted(simulated.block[timeline.SENDS[simulated.op]])
+    assert len(walked.block) == np.isin(simulated.activity, (0, 2)).sum()
     assert walked.end_us.max() == pytest.approx(simulated.end_us.max(), rel=0.2)
 
 

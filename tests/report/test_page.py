@@ -7,9 +7,9 @@ import pytest
 
 import synth
 from synth.files import data_folder
-from synth.planner import for_msccl
-from synth.report import contents, timeline
+from synth.report import contents
 from synth.report.traffic import traffic_of
+from synth.targets.registry import target_for
 from synth.units import format_time
 from tests.report.helpers import allreduce_log, report
 
@@ -82,7 +82,7 @@ def test_an_uneven_exchange_is_drawn_at_its_own_size(run, tmp_path):
 
 def test_faults_are_drawn_and_slow_work_is_warnings_aloud(run, tmp_path, monkeypatch):
     monkeypatch.setattr(contents, "MAX_SWEPT_RANKS", 8)
-    monkeypatch.setattr(timeline, "MAX_SIMULATED_TRANSFERS", 10)
+    monkeypatch.setattr("synth.report.page.MAX_SIMULATED_TRANSFERS", 10)
     cluster = data_folder("topologies") / "examples" / "faults.toml"
     printed, page = report(run, tmp_path, cluster, "--collective", "allgather", "--size", "24K")
     assert {"slowed", "dead", "node without ranks", "Thread blocks", *printed["warnings"]} <= {*page.texts}
@@ -106,11 +106,11 @@ def test_a_schedule_stands_in_for_a_plan_that_the_target_cannot_hold(monkeypatch
     def refuse(*_):
         raise synth.LimitError("The limit is 1.")
 
-    monkeypatch.setattr(for_msccl, "max_peers", refuse)
+    monkeypatch.setattr(type(target_for("msccl")), "max_peers", refuse)
     monkeypatch.setattr(contents, "MAX_SWEPT_RANKS", 0)
     found = gathered("ring:3", collective="allgather")
     assert found.warnings[0].endswith("priced on links alone. The limit is 1.")
-    assert [subject.program for subject in found.subjects] == [None]
+    assert [subject.target.name for subject in found.subjects] == ["schedule"]
 
 
 def test_one_gpu_still_has_a_page(run, tmp_path):
@@ -152,8 +152,10 @@ def test_damaged_plans_end_in_figures_or_an_error(tmp_path):
         path.write_bytes(content)
         try:
             subject = contents._read(cluster, path, "file", None, None)
-            assert traffic_of(cluster, subject.plan, subject.size_bytes).phases
-            assert timeline.spans_of(cluster, subject.program, subject.size_bytes).end_us.max() > 0
+            assert traffic_of(cluster, subject.sends(), subject.size_bytes).phases
+            assert (
+                subject.target.timeline(cluster, subject.program, subject.size_bytes, 10**5).end_us.max() > 0
+            )
         except synth.SynthError:
             refused += 1
     assert 0 < refused < 150

@@ -55,7 +55,7 @@ def test_taccl_keys_without_meaning_are_named(sketch_of):
 def test_taccls_own_sketch_is_followed(corpus):
     path, cluster = corpus / "topologies/taccl/sk1-ndv2-n2.json", synth.cluster("ndv2", nodes=2)
     plan = synth.plan(cluster, "allgather", "1MB", sketch=path, target="schedule", effort="low")
-    moves = plan._realization.schedule.expanded.moves
+    moves = plan._compiled.schedule.expanded.moves
     far = moves[moves.src // 8 != moves.dst // 8]
     assert set(zip(far.src, far.dst, strict=True)) == {(0, 9), (8, 1)}
     with pytest.raises(InputError, match="topology, not a sketch"):
@@ -68,7 +68,7 @@ def test_taccls_own_sketch_is_followed(corpus):
 def test_the_examples_can_be_followed(path):
     sketch, cluster = read_sketch(path), synth.cluster("ndv4", nodes=2)
     plan = synth.plan(cluster, "reducescatter", "1MB", sketch=path, target="schedule", effort="low")
-    moves = plan._realization.schedule.expanded.moves
+    moves = plan._compiled.schedule.expanded.moves
     assert sketch.allows(cluster, moves.src, moves.dst).all()
 
 
@@ -147,7 +147,7 @@ def planned(tmp_path, text, cluster, kind, size, **options):
 
 def test_an_allreduce_follows_relays_that_lead_one_way(tmp_path):
     plan = planned(tmp_path, "relays = { 0 = [1] }", synth.cluster("ndv2", nodes=2), "allreduce", "16M")
-    moves = plan._realization.schedule.expanded.moves
+    moves = plan._compiled.schedule.expanded.moves
     far = moves[moves.src // 8 != moves.dst // 8]
     assert set(zip(far.src.tolist(), far.dst.tolist(), strict=True)) == {(0, 9), (8, 1)}
     assert plan.busiest_link_us == pytest.approx(plan.bound_us)
@@ -156,7 +156,7 @@ def test_an_allreduce_follows_relays_that_lead_one_way(tmp_path):
 @pytest.mark.parametrize("size", [2, 14, "16K"])
 def test_a_small_allreduce_keeps_the_symmetry_that_was_asked_for(tmp_path, size):
     plan = planned(tmp_path, "symmetry = [{ offset = 8 }]", synth.cluster("ndv4", nodes=3), "allreduce", size)
-    moves = plan._realization.schedule.expanded.moves
+    moves = plan._compiled.schedule.expanded.moves
     pairs = set(zip(moves.src.tolist(), moves.dst.tolist(), strict=True))
     assert pairs == {((src + 8) % 24, (dst + 8) % 24) for src, dst in pairs}
 

@@ -15,7 +15,7 @@ def planned(machine, collective, size="1GB", **settings):
 
 def messages_on(machine, plan, link_name):
     """How many times the message crosses a link."""
-    schedule = plan._realization.schedule.expanded
+    schedule = plan._compiled.schedule.expanded
     loads = machine.paths(schedule.moves.src, schedule.moves.dst).shares.sum(axis=0)
     return loads[list(rates(machine)).index(link_name)] / schedule.collective.buffer_chunks
 

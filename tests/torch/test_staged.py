@@ -11,13 +11,13 @@ import synth
 from synth.collective import Collective
 from synth.costmodel.rates import protocol_rates
 from synth.kinds import Kind
-from synth.planner import for_torch
 from synth.protocols import Protocol
 from synth.schedule import Moves, Schedule
 from synth.schedule.checker import check_schedule
 from synth.schedule.stored import read_schedule
 from synth.solve.templates.baselines import BASELINES
 from synth.targets.call import Call
+from synth.targets.registry import target_for
 from synth.targets.torch.alignment import align
 from synth.targets.torch.layout import Buffer
 from synth.targets.torch.pricing import gloo_time_us, price_stages
@@ -60,9 +60,7 @@ def test_the_price_counts_what_the_programs_do(kind, pace):
 
 def test_small_messages_are_packed_and_large_ones_are_sliced_in_place():
     cluster = synth.cluster("ndv4", nodes=2)
-    prices = price_stages(
-        cluster, synth.plan(cluster, "allgather", "1GB", target="torch")._realization.schedule
-    )
+    prices = price_stages(cluster, synth.plan(cluster, "allgather", "1GB", target="torch")._compiled.schedule)
     assert prices.best(1 << 10).pace.slices == 1
     assert prices.best(1 << 34).pace.slices > 4
     assert not prices.best(1 << 34).pace.packed
@@ -120,7 +118,7 @@ def test_a_plan_gathers_its_network_moves_and_states_enough_scratch(tmp_path):
     cluster = synth.cluster(write_cluster(tmp_path, "faulty"))
     for kind in ("allgather", "reducescatter", "alltoall"):
         plan = synth.plan(cluster, kind, SIZE, target="torch", effort="low", max_size=SIZE)
-        schedule = plan._realization.schedule
+        schedule = plan._compiled.schedule
         check_schedule(schedule)
         assert plan.bound_us <= plan.time_us <= 1.15 * plan.bound_us
         programs = programs_of(schedule, price_stages(cluster, schedule).best(SIZE).pace)
@@ -132,7 +130,7 @@ def test_scratch_past_the_limit_is_refused():
     cluster = synth.cluster("ndv4")
     call = Call("torch", SIZE, SIZE, SIZE, max_scratch_bytes=1024)
     with pytest.raises(synth.LimitError, match="limit is 1 KiB"):
-        next(for_torch.realizations(cluster, BASELINES["ring"](cluster, Kind.REDUCESCATTER), call, 1))
+        next(target_for("torch").candidates(cluster, BASELINES["ring"](cluster, Kind.REDUCESCATTER), call, 1))
 
 
 def test_the_command_writes_the_schedule_and_charges_for_its_stages(run, tmp_path):

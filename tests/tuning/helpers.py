@@ -8,7 +8,7 @@ from synth.kinds import Kind
 from synth.table import MAX_BYTES, MIN_BYTES
 from synth.targets.msccl.limits import LIMITS
 from synth.targets.msccl.reader import read_program
-from synth.tuning import runtimes
+from synth.targets.registry import runtime_for
 from synth.tuning.measured import Correction
 from synth.tuning.sweep import sweep
 
@@ -21,7 +21,7 @@ FOUR_GPUS = {"ranks": "0-3", **QUICK}
 @cache
 def swept(node, kind, target="msccl", **shape):
     """The tables of both placements."""
-    requests = runtimes.requests_for(target, [Kind(kind)], "float16", "low")
+    requests = runtime_for(target).requests([Kind(kind)], "float16", "low")
     return sweep(synth.cluster(node, **shape), dict.fromkeys(requests, Correction()))
 
 

@@ -6,18 +6,18 @@ import synth
 from synth.costmodel.stock import stock_curve
 from synth.importers.loading import build
 from synth.kinds import Kind
-from synth.planner.backend import backend_for
 from synth.planner.search import Search
 from synth.schedule.checker import check_schedule
 from synth.solve.templates.baselines import BASELINES
 from synth.table import Request, Row
 from synth.targets.call import Call
+from synth.targets.msccl.runtime import LEGACY_SCRATCH_BYTES
+from synth.targets.registry import runtime_for, target_for
 from synth.topology.schema import Description, Fabric
-from synth.tuning import runtimes
 from synth.tuning.crossovers import STOCK_RUNS, Candidate, choose, rows_of, size_grid
 from synth.tuning.measured import Correction
 from synth.tuning.stock import best_queue_pairs
-from synth.tuning.sweep import LEGACY_SCRATCH_BYTES, sweep
+from synth.tuning.sweep import sweep
 from synth.tuning.tables import tuned_schedule
 from tests.tuning.helpers import FOUR_GPUS, assert_sound, swept
 
@@ -65,7 +65,7 @@ def test_plans_for_three_ranks_divide_the_sizes_that_nccl_tests_runs():
         assert_sound(table)
         sizes = [Kind.ALLGATHER.call_size(1 << power, 3, 2) for power in range(11, 35)]
         assert any(table.row_at(size).schedule for size in sizes)
-        assert all(runtimes.selects(table, size) for size in sizes)
+        assert all(runtime_for(table.request.target).selects(table, size) for size in sizes)
 
 
 def test_baselines_between_samples_follow_the_model():
@@ -89,7 +89,7 @@ def test_the_legacy_runtime_gets_bounded_scratch_and_no_alltoall_in_place():
 
 def test_the_largest_size_is_searched_with_scratch_for_all_above_it(monkeypatch):
     calls = []
-    monkeypatch.setattr(Search, "realizations", lambda _, call, under_us: calls.append(call) or [])
+    monkeypatch.setattr(Search, "candidates", lambda _, call, under_us: calls.append(call) or [])
     monkeypatch.setattr(Search, "best", lambda *_: None)
     sweep(synth.cluster("ring:4"), {replace(REQUEST, forced=True): Correction()})
     assert max((call.size_bytes, call.max_bytes) for call in calls) == (8 << 30, 16 << 30)
@@ -98,17 +98,17 @@ def test_the_largest_size_is_searched_with_scratch_for_all_above_it(monkeypatch)
 
 def test_a_row_is_priced_as_the_program_that_it_expands_to(monkeypatch):
     """Blocks that are shared for small messages must be parted for large ones."""
-    cluster, backend = synth.cluster("ndv4", ranks="0-3"), backend_for("msccl")
+    cluster, backend = synth.cluster("ndv4", ranks="0-3"), target_for("msccl")
     schedule = BASELINES["ring"](cluster, Kind.ALLGATHER)
     lowering = {"protocol": "Simple", "sharing": "relays", "parts": 2}
 
     def realizations(_, call, under_us):
-        return [backend.realize(cluster, schedule, call, lowering)] if call.size_bytes == 1024 else []
+        return [backend.compile(cluster, schedule, call, lowering)] if call.size_bytes == 1024 else []
 
-    monkeypatch.setattr(Search, "realizations", realizations)
+    monkeypatch.setattr(Search, "candidates", realizations)
     (table,) = sweep(cluster, {replace(REQUEST, collective=Kind.ALLGATHER, forced=True): Correction()})
     for row in table.rows:
-        curve = backend.realize(cluster, schedule, Call("msccl", 1024, 1024, row.max_bytes), lowering).curve
+        curve = backend.compile(cluster, schedule, Call("msccl", 1024, 1024, row.max_bytes), lowering).curve
         assert [curve.time_us(size) for size, *_ in row.samples] == pytest.approx(
             [time_us for _, time_us, _ in row.samples], rel=1e-4
         )

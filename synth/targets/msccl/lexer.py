@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import NamedTuple, NoReturn
 from xml.parsers import expat
 
-from synth.errors import InputError, VerificationError
-from synth.targets.call import Finding
+from synth.errors import InputError
+from synth.targets.call import Finding, LoaderError
 from synth.targets.msccl.program import Op
 
 STEP_ATTRIBUTES = ("s", "type", "srcbuf", "srcoff", "dstbuf", "dstoff", "cnt", "depid", "deps", "hasdep")
@@ -46,14 +46,6 @@ _OBSTACLES = (
     (rb"<\w", "a tag with more than 16 attributes and surplus spaces. Remove some"),
     (rb"", "anything but elements and comments. Remove it"),
 )
-
-
-class LoaderError(VerificationError):
-    """The file is XML, but the runtime would refuse or misread it."""
-
-    def __init__(self, source: str, finding: Finding) -> None:
-        super().__init__(f"{source}: {finding}")
-        self.finding = finding
 
 
 class Tag(NamedTuple):

@@ -18,8 +18,7 @@ from synth.targets.call import Finding
 from synth.targets.msccl.lexer import PLAIN_STEPS, STEP_ATTRIBUTES, STEP_WORDS, Tag, line_of, refuse, tags
 from synth.targets.msccl.limits import LIMITS, Limits, size_ratio
 from synth.targets.msccl.program import Blocks, Program, Steps
-
-MAX_FILE_BYTES = 1 << 30
+from synth.targets.plan_file import MAX_FILE_BYTES
 
 _BATCH_BYTES = 1 << 20
 _ALGO = re.compile(rb"<\0?a\0?l\0?g\0?o")  # in UTF-16 too
@@ -35,19 +34,25 @@ def read_program(path: StrPath, target: str | None = None) -> Program:
     return parse_program(read_bytes(path, MAX_FILE_BYTES), str(path), target)
 
 
-def parse_program(content: bytes, source: str, target: str | None = None, default: str = "msccl") -> Program:
-    """Without a `target`, the runtime is the one that the file names, or else `default`."""
+def named_runtime(content: bytes, source: str, default: str) -> str | None:
+    """The runtime that the file names, or else `default`. None if it has no <algo>."""
+    first = next(tags(content, source), None) if _ALGO.search(content) else None
+    named = first and first.attributes().get("target")
+    return first and (named if named in LIMITS else default)
+
+
+def parse_program(content: bytes, source: str, target: str | None = None) -> Program:
+    """Without a `target`, the runtime is the one that the file names."""
     if target is not None and target not in LIMITS:
         raise unknown_name("target for XML", target, LIMITS)
     elements = tags(content, source)
     first = next(elements, None) if _ALGO.search(content) else None
     if first is None:
-        raise InputError(f"{source} holds no plan: it is not JSON, nor XML with an <algo>. Check the path.")
+        raise InputError(f"{source} holds no plan: it is not XML with an <algo>. Check the path.")
     algo = _Element(content, source, first, first.attributes())
     if first.name != "algo":
         algo.fail("<algo> must be the first element")
-    named = algo.attributes.get("target", default)
-    header = _header(algo, LIMITS[target or (named if named in LIMITS else default)])
+    header = _header(algo, LIMITS[target or named_runtime(content, source, "msccl") or ""])
     body = _Body(content, source, header["ranks"])
     for tag in elements:
         body.add(tag)

@@ -11,7 +11,7 @@ import pytest
 import synth
 from synth.kinds import Kind
 from synth.protocols import Protocol
-from synth.targets.msccl.lexer import LoaderError
+from synth.targets.call import LoaderError
 from synth.targets.msccl.limits import LIMITS
 from synth.targets.msccl.matching import match
 from synth.targets.msccl.reader import parse_program

@@ -31,7 +31,7 @@ _SLACK = 2e-4  # events this close, as a share of an iteration's time so far, ha
 
 
 @dataclass(frozen=True, eq=False)
-class Timeline:
+class Simulation:
     """One row for each step and iteration: from when the step began to work until it ended."""
 
     program: Program
@@ -73,7 +73,7 @@ class _Connection:
 
 def simulate(
     cluster: Cluster, program: Program, size_bytes: int, *, launch: str = "stream", queue_pairs: int = 1
-) -> Timeline:
+) -> Simulation:
     """Refuses a program that hangs at this size, or has more than `MAX_TRANSFERS` transfers."""
     work = work_of(cluster, program, queue_pairs)
     world = _World(cluster, work, size_bytes / program.buffer_length)
@@ -88,7 +88,7 @@ def simulate(
     launch_us = program_launch_us(cluster, program, launch)
     step, iteration = spans[:, :2].T.astype(np.int64)
     start_us, end_us = spans[:, 2:].T + launch_us
-    return Timeline(
+    return Simulation(
         program, launch_us, float(end_us.max(initial=launch_us)), step, iteration, start_us, end_us
     )
 

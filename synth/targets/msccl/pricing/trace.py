@@ -7,11 +7,11 @@ from collections.abc import Iterator
 import msgspec
 
 from synth.files import StrPath, replacing
-from synth.targets.msccl.pricing.simulator import Timeline
+from synth.targets.msccl.pricing.simulator import Simulation
 from synth.targets.msccl.program import NONE, Op
 
 
-def write_trace(timeline: Timeline, path: StrPath) -> None:
+def write_trace(timeline: Simulation, path: StrPath) -> None:
     """A process for each rank, a thread for each block, and a slice for each step. Gaps are waits."""
     with replacing(path) as stream:
         stream.write(b'{"displayTimeUnit":"ns","traceEvents":[\n')
@@ -20,7 +20,7 @@ def write_trace(timeline: Timeline, path: StrPath) -> None:
         stream.write(b"\n]}\n")
 
 
-def _events(timeline: Timeline) -> Iterator[dict[str, object]]:
+def _events(timeline: Simulation) -> Iterator[dict[str, object]]:
     blocks, steps = timeline.program.blocks, timeline.program.steps
     # Perfetto keeps id 0 for the idle task, and takes thread ids to be unique across processes.
     tracks = [{"pid": rank + 1, "tid": row + 1} for row, rank in enumerate(blocks.rank.tolist())]

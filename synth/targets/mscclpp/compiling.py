@@ -1,27 +1,25 @@
-"""The backend of MSCCL++. Its one parameter is the number of lanes."""
+"""From a schedule to a priced plan. The one parameter is the number of lanes."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache, partial
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 
 from synth.arrays import Bools, Ints
-from synth.costmodel.curve import Curve
 from synth.errors import InputError, LimitError
-from synth.planner.backend import Lowering, Realization
 from synth.protocols import Protocol
 from synth.schedule import Schedule
-from synth.targets.call import Call, Finding
+from synth.targets.call import Call
 from synth.targets.mscclpp import limits
 from synth.targets.mscclpp.lowering.lane import lane
 from synth.targets.mscclpp.lowering.replication import header, replicate
 from synth.targets.mscclpp.lowering.staging import Staging
 from synth.targets.mscclpp.pricing import UNCALIBRATED, analyse_lanes
-from synth.targets.mscclpp.program import ExecutionPlan, Gpu, write_plan
-from synth.targets.mscclpp.verifier import verify_plan
+from synth.targets.mscclpp.program import ExecutionPlan, Gpu
+from synth.targets.target import Compiled, Lowering, Target
 from synth.topology.model import Cluster, LinkKind
 from synth.units import ELEMENT_BYTES
 
@@ -47,23 +45,25 @@ def fits(chunks: int, call: Call) -> bool:
     return call.size_bytes % (chunks * limits.ALIGNMENT_BYTES) == 0
 
 
-def realizations(cluster: Cluster, schedule: Schedule, call: Call, tries: int) -> Iterator[Realization]:
+def quickest(target: Target[ExecutionPlan], cluster: Cluster, schedule: Schedule, call: Call) -> Compiled:
     subject = _checked_subject(cluster, schedule, call)
     most = subject.most_lanes(subject.sliced, call)
     dividing = [
         n for n in range(1, min(most, _LANES[-1]) + 1) if fits(n * schedule.collective.buffer_chunks, call)
     ]
     several = sorted({max(n for n in dividing if n <= wanted) for wanted in _LANES if dividing} - {1})
-    options = subject.realize(call, [1]) + subject.realize(call, several)
-    time_us = {option: float(option.curve.time_us(call.size_bytes)) for option in options}
-    yield next(option for option in options if time_us[option] <= _TIE * min(time_us.values()))
+    options = subject.compile(target, call, [1]) + subject.compile(target, call, several)
+    time_us = {option: option.time_us(call.size_bytes) for option in options}
+    return next(option for option in options if time_us[option] <= _TIE * min(time_us.values()))
 
 
-def realize(cluster: Cluster, schedule: Schedule, call: Call, lowering: Lowering) -> Realization:
+def compile_plan(
+    target: Target[ExecutionPlan], cluster: Cluster, schedule: Schedule, call: Call, lowering: Lowering
+) -> Compiled:
     lanes = lowering.get("lanes")
     if not isinstance(lanes, int) or lanes < 1:
         raise InputError("The stored lowering is damaged: it has no number of lanes. Make the plan again.")
-    return _checked_subject(cluster, schedule, call).realize(call, [lanes])[0]
+    return _checked_subject(cluster, schedule, call).compile(target, call, [lanes])[0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +99,7 @@ class _Subject:
     def most_lanes(self, gpus: tuple[Gpu, ...], call: Call) -> int:
         return min(limit // max(1, needed) for _, needed, limit in self.needs(gpus, call))
 
-    def realize(self, call: Call, options: Sequence[int]) -> list[Realization]:
+    def compile(self, target: Target[ExecutionPlan], call: Call, options: Sequence[int]) -> list[Compiled]:
         """For these numbers of lanes, which are all 1 or all more."""
         if not options:
             return []
@@ -110,43 +110,35 @@ class _Subject:
             raise LimitError(
                 f"The size is no multiple of {limits.ALIGNMENT_BYTES} bytes for each chunk. Round it."
             )
-        curves = analyse_lanes(self.cluster, header(self.schedule, call, gpus), options)
-        return [self._realization(call, gpus, *option) for option in zip(options, curves, strict=True)]
-
-    def _realization(self, call: Call, gpus: tuple[Gpu, ...], lanes: int, curve: Curve) -> Realization:
-        """Its program is a function: most candidates are only priced, and never need all their lanes."""
-        plan, chunks = (
-            cache(partial(replicate, self.schedule, call, gpus, lanes)),
-            self.schedule.collective.buffer_chunks,
-        )
-        return Realization(
-            self.schedule,
-            {"lanes": lanes},
-            curve,
-            Protocol.SIMPLE,
-            channels=lanes,
-            blocks=lanes * max(len(gpu.threadblocks) for gpu in gpus),
-            multiple_of_elements=chunks * lanes * limits.ALIGNMENT_BYTES // ELEMENT_BYTES[call.dtype],
-            scratch_share=gpus[0].scratch_chunks / chunks,
-            program=plan,
-            verify=lambda: _findings(plan(), self.cluster, call),
-            write=lambda stream: write_plan(plan(), stream),
-        )
+        curves = analyse_lanes(self.cluster, header(self.schedule, call, gpus), options, launch=call.launch)
+        return [
+            Compiled(
+                target,
+                self.cluster,
+                self.schedule,
+                {"lanes": lanes},
+                curve,
+                partial(replicate, self.schedule, call, gpus, lanes),
+                chunks * lanes * limits.ALIGNMENT_BYTES // ELEMENT_BYTES[call.dtype],
+                Protocol.SIMPLE,
+                channels=lanes,
+                blocks=lanes * max(len(gpu.threadblocks) for gpu in gpus),
+                scratch_share=gpus[0].scratch_chunks / chunks,
+                warnings=tuple(_warnings(gpus, self.cluster, call)),
+            )
+            for lanes, curve in zip(options, curves, strict=True)
+        ]
 
     def _far(self, src: Ints, dst: Ints) -> Bools:
         return np.equal(self.cluster.paths(src, dst).kind, LinkKind.NETWORK)
 
 
-def _findings(plan: ExecutionPlan, cluster: Cluster, call: Call) -> list[Finding]:
-    warnings = [UNCALIBRATED]
+def _warnings(gpus: tuple[Gpu, ...], cluster: Cluster, call: Call) -> Iterator[str]:
+    yield UNCALIBRATED
     if call.dtype not in limits.SUMMED_TYPES:
-        warnings.append(f"The executor has no kernel for {call.dtype}. Pass the buffers to it as uint8.")
-    if any(gpu.peers("port") for gpu in plan.gpus) and cluster.nics_per_node != cluster.gpus_per_node:
-        warnings.append(
-            "The executor gives GPU k of a node its NIC k, but these nodes have no NIC for each GPU."
-        )
-    findings = verify_plan(plan, multiprocessors=cluster.gpu.multiprocessors, same_bits=True)
-    return findings + [Finding("target", text, warning=True) for text in warnings]
+        yield f"The executor has no kernel for {call.dtype}. Pass the buffers to it as uint8."
+    if any(gpu.peers("port") for gpu in gpus) and cluster.nics_per_node != cluster.gpus_per_node:
+        yield "The executor gives GPU k of a node its NIC k, but these nodes have no NIC for each GPU."
 
 
 _subject = lru_cache(maxsize=8)(_Subject)

@@ -11,11 +11,11 @@ from synth.collective import Collective
 from synth.costmodel.curve import launch_us
 from synth.costmodel.rates import protocol_rates
 from synth.errors import LimitError
-from synth.planner.msccl_formula import rough_us
-from synth.planner.msccl_outline import Outline
-from synth.planner.msccl_shapes import shapes_for
 from synth.protocols import Protocol
 from synth.targets.msccl.lowering import Parameters, Room, ScratchError, Sharing
+from synth.targets.msccl.search.formula import rough_us
+from synth.targets.msccl.search.outline import Outline
+from synth.targets.msccl.search.shapes import shapes_for
 from synth.topology.model import Cluster
 
 _GUESSES = 96  # for each protocol

@@ -7,18 +7,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 
 from synth.arrays import group_rows, row_keys
 from synth.collective import EVERY
+from synth.costmodel.curve import Curve
 from synth.costmodel.links import chunk_shares
 from synth.errors import InputError, LimitError
-from synth.planner.backend import Lowering, Realization
-from synth.planner.for_schedule import schedule_findings, write_schedule
 from synth.schedule import Schedule
 from synth.targets.call import Call
+from synth.targets.schedule_file import ScheduleFile
+from synth.targets.target import Compiled, Lowering
 from synth.targets.torch.alignment import align
 from synth.targets.torch.pricing import price_stages
 from synth.targets.torch.program import Pace
@@ -26,45 +26,36 @@ from synth.topology.model import Cluster
 from synth.units import format_size
 
 
-def max_peers(cluster: Cluster, call: Call) -> int | None:
-    if call.protocol is not None:
-        raise InputError("The torch target leaves the protocol to its backend. Leave --protocol out.")
-    return None
+class Torch(ScheduleFile):
+    def max_peers(self, cluster: Cluster, call: Call) -> int | None:
+        if call.protocol is not None:
+            raise InputError("The torch target leaves the protocol to its backend. Leave --protocol out.")
+        return None
 
+    def fits(self, chunks: int, call: Call) -> bool:
+        return True
 
-def fits(chunks: int, call: Call) -> bool:
-    return True
+    def candidates(self, cluster: Cluster, schedule: Schedule, call: Call, tries: int) -> Iterator[Compiled]:
+        """The schedule with its own steps, or with its slowest moves gathered into few: the quicker."""
+        options = [self.compile(cluster, each, call, {}) for each in _stagings(cluster, schedule)]
+        limit_bytes = math.inf if call.max_scratch_bytes is None else call.max_scratch_bytes
+        if (scratch_bytes := min(each.scratch_share for each in options) * call.max_bytes) > limit_bytes:
+            raise LimitError(
+                f"The plan needs {format_size(scratch_bytes)} of scratch memory per rank, and the limit is "
+                f"{format_size(limit_bytes)}. Raise --max-scratch."
+            )
+        fitting = [each for each in options if each.scratch_share * call.max_bytes <= limit_bytes]
+        yield min(fitting, key=lambda each: each.time_us(call.size_bytes))
 
+    def compile(self, cluster: Cluster, schedule: Schedule, call: Call, lowering: Lowering) -> Compiled:
+        prices = price_stages(cluster, schedule)
+        scratch = _scratch_share(schedule, prices.best(call.max_bytes).pace)
+        return Compiled(self, cluster, schedule, {}, prices.curve(), lambda: schedule, scratch_share=scratch)
 
-def realizations(cluster: Cluster, schedule: Schedule, call: Call, tries: int) -> Iterator[Realization]:
-    """The schedule with its own steps, or with its slowest moves gathered into few: whichever is quicker."""
-    options = [realize(cluster, each, call, {}) for each in _stagings(cluster, schedule)]
-    limit_bytes = math.inf if call.max_scratch_bytes is None else call.max_scratch_bytes
-    if (scratch_bytes := min(each.scratch_share for each in options) * call.max_bytes) > limit_bytes:
-        raise LimitError(
-            f"The plan needs {format_size(scratch_bytes)} of scratch memory per rank, and the limit is "
-            f"{format_size(limit_bytes)}. Raise --max-scratch."
-        )
-    fitting = [each for each in options if each.scratch_share * call.max_bytes <= limit_bytes]
-    yield min(fitting, key=lambda each: float(each.curve.time_us(call.size_bytes)))
-
-
-def realize(cluster: Cluster, schedule: Schedule, call: Call, lowering: Lowering) -> Realization:
-    prices = price_stages(cluster, schedule)
-    scratch_share = _scratch_share(schedule, prices.best(call.max_bytes).pace)
-    return Realization(
-        schedule=schedule,
-        lowering={},
-        curve=prices.curve(),
-        protocol=None,
-        channels=0,
-        blocks=0,
-        multiple_of_elements=1,
-        scratch_share=scratch_share,
-        program=schedule,
-        verify=partial(schedule_findings, schedule),
-        write=partial(write_schedule, schedule),
-    )
+    def price(
+        self, cluster: Cluster, program: Schedule, launch: str = "stream", queue_pairs: int = 1
+    ) -> Curve:
+        return price_stages(cluster, program).curve()
 
 
 def _stagings(cluster: Cluster, schedule: Schedule) -> Iterator[Schedule]:

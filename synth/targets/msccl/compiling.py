@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 
@@ -14,20 +14,17 @@ from synth.arrays import group_rows
 from synth.costmodel.protocols import unsafe_protocols
 from synth.errors import InputError, LimitError
 from synth.kinds import Kind
-from synth.planner.backend import Lowering, Realization
-from synth.planner.msccl_guesses import Guess, guesses, most_promising
-from synth.planner.msccl_outline import Outline, link_kinds, outline
-from synth.planner.msccl_refinement import refinements
 from synth.protocols import FIFO_DEPTH, Protocol
 from synth.schedule import Schedule
 from synth.targets.call import Call
-from synth.targets.msccl.limits import LIMITS
 from synth.targets.msccl.lowering import Lowerer, Parameters, Room, Sharing, is_small
 from synth.targets.msccl.pricing.formula import price
 from synth.targets.msccl.pricing.layout import lay_out
 from synth.targets.msccl.program import Buffer, Program
-from synth.targets.msccl.verifier import verify_program
-from synth.targets.msccl.writer import write_program
+from synth.targets.msccl.search.guesses import Guess, guesses, most_promising
+from synth.targets.msccl.search.outline import Outline, link_kinds, outline
+from synth.targets.msccl.search.refinement import refinements
+from synth.targets.target import Compiled, Lowering, Target
 from synth.topology.model import Cluster, LinkKind
 
 _MISFITS = 8  # guesses that may turn out not to fit, before the frugal lowerings are tried
@@ -38,22 +35,14 @@ _STEPS_OF_A_START, _STEPS_OF_A_WAVE = 10_000, 200  # what a program and each of 
 _MISFIT_SHARE = 0.3  # of a lowering's work is done before it turns out not to fit
 
 
-def max_peers(cluster: Cluster, call: Call) -> int | None:
-    room = Room.on(cluster, call)
-    room.require_ranks(cluster.ranks)
-    return min(room.blocks, room.channels * room.limits.peers_per_channel)
-
-
-def fits(chunks: int, call: Call) -> bool:
-    return chunks <= LIMITS[call.target].offset + 1 and call.elements % chunks == 0
-
-
-def realizations(cluster: Cluster, schedule: Schedule, call: Call, tries: int) -> Iterator[Realization]:
-    subject, room = _subject(cluster, schedule), Room.on(cluster, call)
+def candidates(
+    target: Target[Program], cluster: Cluster, schedule: Schedule, call: Call, tries: int
+) -> Iterator[Compiled]:
+    subject, room = _subject(target, cluster, schedule), Room.on(cluster, call)
     protocols = subject.protocols(room)
     subject.check(room)
 
-    def time_us(realization: Realization) -> float:
+    def time_us(realization: Compiled) -> float:
         return float(realization.curve.time_us(call.size_bytes))
 
     attempts = _attempts(subject, room, protocols)
@@ -65,19 +54,21 @@ def realizations(cluster: Cluster, schedule: Schedule, call: Call, tries: int) -
             return
 
 
-def realize(cluster: Cluster, schedule: Schedule, call: Call, lowering: Lowering) -> Realization:
+def compile_program(
+    target: Target[Program], cluster: Cluster, schedule: Schedule, call: Call, lowering: Lowering
+) -> Compiled:
     try:
         parameters = msgspec.convert(dict(lowering), Parameters)
     except msgspec.ValidationError as error:
         raise InputError(f"The stored lowering is damaged: {error}. Make the plan again.") from None
-    subject = _subject(cluster, schedule)
+    subject = _subject(target, cluster, schedule)
     room = Room.on(cluster, replace(call, protocol=parameters.protocol))
     subject.protocols(room)
     subject.check(room)
     return subject.realize(parameters, room)
 
 
-def _attempts(subject: _Subject, room: Room, protocols: list[Protocol]) -> Iterator[Realization]:
+def _attempts(subject: _Subject, room: Room, protocols: list[Protocol]) -> Iterator[Compiled]:
     """The guesses that fit, for as long as one may still beat those before it."""
     if not len(subject.schedule.moves):
         return
@@ -100,7 +91,7 @@ def _attempts(subject: _Subject, room: Room, protocols: list[Protocol]) -> Itera
         wasted = 0.0
 
 
-def _one_try(attempts: Iterator[Realization]) -> list[Realization]:
+def _one_try(attempts: Iterator[Compiled]) -> list[Compiled]:
     """Small programs are so quick to make that one try covers several."""
     batch, work = [], 0
     for realization in attempts:
@@ -112,15 +103,13 @@ def _one_try(attempts: Iterator[Realization]) -> list[Realization]:
     return batch
 
 
-def _refinements(
-    cluster: Cluster, parameters: Parameters, room: Room, start: Realization
-) -> Iterator[Realization]:
+def _refinements(cluster: Cluster, parameters: Parameters, room: Room, start: Compiled) -> Iterator[Compiled]:
     if len(start.schedule.moves):
-        subject = _subject(cluster, start.schedule)
+        subject = _subject(start.target, cluster, start.schedule)
         yield from refinements(start, parameters, subject.outline, room, partial(subject.realize, room=room))
 
 
-def _frugal(subject: _Subject, room: Room, protocols: list[Protocol]) -> Realization:
+def _frugal(subject: _Subject, room: Room, protocols: list[Protocol]) -> Compiled:
     """The lowerings with the fewest steps, blocks or scratch. If none fits, the first says why."""
     plain = Parameters(protocols[-1], blocks=room.blocks, sharing=Sharing.ALL, helpers=False)
     if subject.schedule.collective.ranks == 1:
@@ -144,6 +133,7 @@ def _frugal(subject: _Subject, room: Room, protocols: list[Protocol]) -> Realiza
 class _Subject:
     """A schedule on a cluster, with what does not depend on the call."""
 
+    target: Target[Program]
     cluster: Cluster
     schedule: Schedule
 
@@ -199,30 +189,43 @@ class _Subject:
         room.require("thread blocks per GPU", peers, room.blocks)
         room.require_elements(peers + transfers, collective.ranks)
 
-    def realize(self, parameters: Parameters, room: Room) -> Realization:
+    def realize(self, parameters: Parameters, room: Room) -> Compiled:
         program = replace(self.lowerer.lower(parameters, room), buffer_bytes=room.buffer_bytes)
         layout = lay_out(self.cluster, program)
         steps = len(program.steps) * (1 + parameters.paced) + _STEPS_OF_A_WAVE * len(layout.waves)
-        return Realization(
-            schedule=self.schedule,
+        payload_bytes, chunks = room.limits.payload_bytes[program.protocol], program.buffer_length
+        return Compiled(
+            self.target,
+            self.cluster,
+            self.schedule,
             lowering=msgspec.to_builtins(parameters),
-            curve=price(self.cluster, layout),
+            curve=price(self.cluster, layout, room.call.launch),
+            build=lambda: program,
             protocol=program.protocol,
             channels=program.channels,
             blocks=int(np.diff(program.first_block).max()),
             multiple_of_elements=program.buffer_length,
             scratch_share=int(program.buffer_chunks[:, Buffer.SCRATCH].max()) / program.buffer_length,
-            program=program,
-            verify=partial(verify_program, program, multiprocessors=room.multiprocessors, same_bits=True),
-            write=partial(write_program, program),
+            max_bytes=room.limits.iterations * chunks * payload_bytes,
+            alike_bytes=_alike_bytes(parameters, room, chunks),
             work=(steps + _STEPS_OF_A_START) / _STEPS_OF_WORK,
             refinements=partial(_refinements, self.cluster, parameters, room),
         )
 
 
-_remembered_subject = lru_cache(maxsize=16)(_Subject)
+def _alike_bytes(parameters: Parameters, room: Room, chunks: int) -> range:
+    """Thread blocks are shared only where that cannot hang, which depends on the chunks in a transfer."""
+    limits, protocol = room.limits, parameters.protocol
+    if parameters.sharing is Sharing.NONE:
+        return range(1 << 62)
+    count = limits.chunks_per_transfer(protocol, -(-room.call.max_bytes // chunks))
+    low, high = (limits.payload_bytes[protocol] // each * chunks + 1 for each in (count + 1, count))
+    return range(0 if count == limits.count else low, 1 << 62 if count == 1 else high)
 
 
-def _subject(cluster: Cluster, schedule: Schedule) -> _Subject:
+_remembered_subject: Callable[..., _Subject] = lru_cache(maxsize=16)(_Subject)
+
+
+def _subject(target: Target[Program], cluster: Cluster, schedule: Schedule) -> _Subject:
     """Sweeps over sizes lower the same schedules again and again. Large ones are not worth their memory."""
-    return (_remembered_subject if is_small(schedule) else _Subject)(cluster, schedule)
+    return (_remembered_subject if is_small(schedule) else _Subject)(target, cluster, schedule)

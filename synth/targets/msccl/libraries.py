@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from synth.tuning.runtimes import LEGACY
+from synth.targets.msccl.limits import LIMITS
 
 _SYSTEM_FOLDERS = (
     "/usr/local/lib",
@@ -31,9 +31,11 @@ def library_warnings(target: str, environ: Mapping[str, str]) -> list[str]:
     library = next((path for path in _candidates(stem, environ) if path.is_file()), None)
     if library is None:
         return [f"No {stem} was found here, and a stock NCCL cannot use XML plans. {_REMEDY}"]
-    if not _contains(library, b"MSCCL_XML_FILES" if target == LEGACY else b"MSCCL_ALGO_DIR"):
+    if not _contains(library, b"MSCCL_XML_FILES" if LIMITS[target].legacy else b"MSCCL_ALGO_DIR"):
         return [f"{library} cannot use XML plans for {target}, and will ignore them. {_REMEDY}"]
-    if target != LEGACY and (environ.get("MSCCL_SCHEDULER") or library.with_name(_SCHEDULER).exists()):
+    if not LIMITS[target].legacy and (
+        environ.get("MSCCL_SCHEDULER") or library.with_name(_SCHEDULER).exists()
+    ):
         return ["An external MSCCL scheduler selects plans by other rules than the tuned ones. Remove it."]
     return []
 

@@ -7,21 +7,21 @@ from dataclasses import replace
 
 from synth.collective import Collective
 from synth.errors import LimitError
-from synth.planner.backend import Realization
-from synth.planner.msccl_outline import Outline
-from synth.planner.msccl_shapes import MOST_PACED_RANKS, VECTOR_BYTES
 from synth.targets.msccl.lowering import Parameters, Room, Sharing
+from synth.targets.msccl.search.outline import Outline
+from synth.targets.msccl.search.shapes import MOST_PACED_RANKS, VECTOR_BYTES
+from synth.targets.target import Compiled
 
 _GAIN = 0.998  # a change is kept if it brings the time under this share
 
 
 def refinements(
-    best: Realization,
+    best: Compiled,
     parameters: Parameters,
     rows: Outline,
     room: Room,
-    realize: Callable[[Parameters], Realization],
-) -> Iterator[Realization]:
+    realize: Callable[[Parameters], Compiled],
+) -> Iterator[Compiled]:
     """Make each change in turn and keep those that gain, until none does. Yields the best after each try."""
     size_bytes, collective = room.call.size_bytes, best.schedule.collective
     tried, changes = {parameters}, _changes(parameters, best, rows, room)
@@ -43,7 +43,7 @@ def refinements(
         yield (best := replace(best, work=realization.work))
 
 
-def _changes(now: Parameters, made: Realization, rows: Outline, room: Room) -> list[tuple[bool, Parameters]]:
+def _changes(now: Parameters, made: Compiled, rows: Outline, room: Room) -> list[tuple[bool, Parameters]]:
     """Each with whether it can matter. Those that gain most often come first, since the budget may end."""
     visits, blocks = int(rows.visits.max() + 0.8), max(now.blocks, made.blocks)
     sliced, trimmable = now.slices > 2, made.blocks <= now.blocks  # else its connections need them all

@@ -12,9 +12,9 @@ import numpy as np
 
 from synth.arrays import Floats
 from synth.costmodel.rates import Rates
-from synth.planner.msccl_outline import Outline
-from synth.planner.msccl_shapes import Shapes
 from synth.protocols import FIFO_DEPTH
+from synth.targets.msccl.search.outline import Outline
+from synth.targets.msccl.search.shapes import Shapes
 from synth.topology.model import LinkKind
 
 

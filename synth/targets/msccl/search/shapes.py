@@ -13,10 +13,10 @@ import numpy as np
 
 from synth.arrays import Bools, Floats
 from synth.collective import Collective
-from synth.planner.msccl_outline import Outline
 from synth.protocols import FIFO_DEPTH, Protocol
 from synth.targets.msccl.lowering import Parameters, Room, Sharing
 from synth.targets.msccl.lowering.tasks import LOCAL_LOAD
+from synth.targets.msccl.search.outline import Outline
 from synth.topology.model import LinkKind
 from synth.units import ELEMENT_BYTES
 

@@ -1,0 +1,1 @@
+"""Which lowerings to try."""

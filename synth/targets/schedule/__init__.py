@@ -1,0 +1,1 @@
+"""The schedule as it is, for other tools: no runtime, no limits, and a price on links alone."""

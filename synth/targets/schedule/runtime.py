@@ -1,0 +1,21 @@
+"""A bundle of schedules, for other tools to read."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from synth.table import Table
+from synth.targets.runtime import Runtime
+
+if TYPE_CHECKING:
+    pass
+
+
+class Files(Runtime):
+    plan_file = "json-plans/{}.json"
+    refusal = 'No runtime runs the target "schedule". Choose "torch", which has the same format.'
+
+    def environment(self, table: Table, folder: Path, plans: Sequence[str]) -> dict[str, str]:
+        return {"SYNTH_PLAN_DIR": str(folder / "json-plans")}

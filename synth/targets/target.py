@@ -1,0 +1,214 @@
+"""`Target`: how a schedule becomes one runtime's program, and what can be asked about such a program."""
+
+from __future__ import annotations
+
+import math
+import typing
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
+
+import numpy as np
+
+from synth.errors import InputError
+from synth.targets.call import Call, Finding
+from synth.units import MAX_SIZE_BYTES
+
+if TYPE_CHECKING:
+    from synth.arrays import Bools, Floats, Ints
+    from synth.costmodel.curve import Curve
+    from synth.files import StrPath
+    from synth.kinds import Kind
+    from synth.protocols import Protocol
+    from synth.schedule import Schedule
+    from synth.shifts import Shifts
+    from synth.targets.plan_file import PlanFile
+    from synth.topology.model import Cluster
+
+Program = TypeVar("Program")
+
+Lowering = Mapping[str, int | str | bool]
+"""A target's own parameters, in JSON's types. With a schedule they fix the program."""
+
+
+class Target(typing.Protocol[Program]):
+    """The methods with a body are optional. They state no limit, or refuse what the target cannot do."""
+
+    name: str
+    format: str
+    """Completes "the file is ..."."""
+    uneven: bool = False
+    """Whether it takes an uneven all-to-all."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def max_peers(self, cluster: Cluster, call: Call) -> int | None:
+        """How many ranks one rank can send to, if that is limited. Refuses a call that nothing can serve."""
+        return None
+
+    @abstractmethod
+    def fits(self, chunks: int, call: Call) -> bool:
+        """Whether the runtime takes a plan for this call that cuts the message into so many chunks."""
+
+    @abstractmethod
+    def compile(self, cluster: Cluster, schedule: Schedule, call: Call, lowering: Lowering) -> Compiled:
+        """Lower and price, without any search. A `LimitError` has the limit's name and number."""
+
+    def candidates(self, cluster: Cluster, schedule: Schedule, call: Call, tries: int) -> Iterator[Compiled]:
+        """Up to `tries` lowerings that suit the call, the most promising first, or else a `LimitError`."""
+        yield self.compile(cluster, schedule, call, {})
+
+    @abstractmethod
+    def price(
+        self, cluster: Cluster, program: Program, launch: str = "stream", queue_pairs: int = 1
+    ) -> Curve: ...
+
+    @abstractmethod
+    def verify(
+        self,
+        program: Program,
+        cluster: Cluster | None,
+        size_bytes: int | None = None,
+        same_bits: bool = False,
+    ) -> list[Finding]:
+        """Over the declared range, or at one size. With `same_bits`, all ranks must sum in one order."""
+
+    @abstractmethod
+    def describe(self, program: Program) -> Facts: ...
+
+    @abstractmethod
+    def sends(self, cluster: Cluster, program: Program) -> Sends: ...
+
+    @abstractmethod
+    def write(self, program: Program, stream: BinaryIO) -> None: ...
+
+    @abstractmethod
+    def recognize(self, file: PlanFile) -> str | None:
+        """If the file is in this format: the target that it names, or else this one."""
+
+    @abstractmethod
+    def read(self, file: PlanFile) -> Program:
+        """Raises `LoaderError` if the file is well formed, but the runtime would refuse or misread it."""
+
+    def caveats(self, cluster: Cluster, program: Program, size_bytes: int) -> list[str]:
+        """What to know beside its price at this size."""
+        return []
+
+    def simulate(
+        self, cluster: Cluster, program: Program, size_bytes: int, launch: str, queue_pairs: int
+    ) -> tuple[float, Callable[[StrPath], None]]:
+        """The simulated time, and a function that writes the run as a trace."""
+        raise InputError(f"There is no simulator for {self.format}. Leave out --simulate.")
+
+    def timeline(self, cluster: Cluster, program: Program, size_bytes: int, max_transfers: int) -> Timeline:
+        """Simulated, unless that takes more than `max_transfers`."""
+        raise InputError(f"There is no simulator for {self.format}.")
+
+    def selects(self, program: Program, size_bytes: int, in_place: bool) -> bool:
+        """Whether nccl-tests runs it for a call of 4-byte elements."""
+        raise InputError(f"nccl-tests cannot load {self.format}. Give the plan that was loaded.")
+
+    def pricer(self, cluster: Cluster, program: Program, launch: str) -> Callable[[Cluster], Curve]:
+        """The price on this cluster under other constants, for fitting them."""
+        return lambda fitted: self.price(fitted, program, launch)
+
+
+@dataclass(frozen=True, eq=False)
+class Compiled:
+    """One schedule, lowered one way and priced. It is not verified yet."""
+
+    target: Target[Any]
+    cluster: Cluster
+    schedule: Schedule
+    lowering: Lowering
+    curve: Curve
+    build: Callable[[], Any]  # the program: most candidates are only priced, and may never need it
+    multiple_of_elements: int = 1  # the runtime takes the plan only if this divides the message's elements
+    protocol: Protocol | None = None
+    channels: int = 0
+    blocks: int = 0  # on the busiest rank
+    scratch_share: float = 0.0  # scratch bytes on the busiest rank, per byte of message
+    max_bytes: float = math.inf  # of the largest message that it can finish
+    alike_bytes: range = range(1 << 62)  # the lowering gives this very program if its range ends within these
+    warnings: tuple[str, ...] = ()
+    work: float = 1.0  # spent on it and on the failed tries just before it, in the units of `Effort`
+    refinements: Callable[[Compiled], Iterator[Compiled]] | None = None
+    """Given itself, tries lowerings near it: after each try, it yields the best so far."""
+
+    @cached_property
+    def program(self) -> Any:
+        return self.build()
+
+    def time_us(self, size_bytes: float) -> float:
+        return float(self.curve.time_us(size_bytes))
+
+    def verify(self) -> list[Finding]:
+        """Over the call's whole size range."""
+        findings = self.target.verify(self.program, self.cluster, same_bits=True)
+        return findings + [Finding("target", text, warning=True) for text in self.warnings]
+
+    def write(self, stream: BinaryIO) -> None:
+        self.target.write(self.program, stream)
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What a program says of itself."""
+
+    kind: Kind
+    root: int = 0
+    min_bytes: int = 0
+    max_bytes: int = MAX_SIZE_BYTES
+    size_bytes: int | None = None  # if it serves only one, as an uneven all-to-all does
+    summary: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class Sends:
+    """All that passes between ranks, as columns. Each row stands for all its shifts under `symmetry`."""
+
+    stage: Ints
+    src: Ints
+    dst: Ints
+    share: Floats  # of the message
+    reduces: Bools
+    symmetry: Shifts
+
+
+@dataclass(frozen=True, eq=False)
+class Timeline:
+    """When the thread blocks of the rank that ends last are at work, as columns."""
+
+    rank: int
+    blocks: list[str]  # their names
+    block: Ints
+    activity: Ints  # a position in `ACTIVITIES`
+    start_us: Floats
+    end_us: Floats
+    launch_us: float
+    iterations: int
+    simulated: bool  # if not, these are only the sends of the first iteration, as the formula times them
+
+
+ACTIVITIES = (
+    "send",
+    "receive",
+    "receive and pass on",
+    "receive and reduce",
+    "reduce and pass on",
+    "copy or reduce locally",
+)
+
+
+def check_cluster(cluster: Cluster, ranks: int, pairs: Iterable[tuple[Ints, Ints]]) -> list[Finding]:
+    """That the cluster has a plan's ranks, and a path for each of its pairs, which come in batches."""
+    if ranks != cluster.ranks:
+        return [Finding("cluster", f"the plan is for {ranks} ranks, but {cluster.name} has {cluster.ranks}.")]
+    for src, dst in pairs:
+        for pair in np.flatnonzero(~cluster.paths(src.astype(np.int64), dst.astype(np.int64)).reachable):
+            message = f"it sends to rank {dst[pair]}, but {cluster.name} has no path between the two."
+            return [Finding("cluster", message, int(src[pair]))]
+    return []

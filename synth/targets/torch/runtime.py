@@ -1,0 +1,44 @@
+"""How `synth.torch` is told its cluster."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from synth.kinds import Kind
+from synth.table import ANY_DTYPE, Request, Table
+from synth.targets.runtime import Runtime, queue_pair_settings
+
+if TYPE_CHECKING:
+    from synth.topology.model import Cluster
+
+CLUSTER_FILE = "cluster.toml"
+
+
+class TorchRuntime(Runtime):
+    plan_file = "json-plans/{}.json"
+    proof = 'SYNTH_TORCH_LOG=1 logs "synth.torch: ... runs" for each size'
+    reads = "synth.torch's tuned schedules"
+    plans_itself = True
+    file_names = (CLUSTER_FILE,)
+
+    def requests(self, kinds: Sequence[Kind], dtype: str, effort: str) -> list[Request]:
+        return super().requests(kinds, ANY_DTYPE, effort)
+
+    def selects(self, table: Table, size_bytes: int) -> bool:
+        """It pads, and takes the nearest row."""
+        return True
+
+    def settings(self, table: Table) -> dict[str, str]:
+        return queue_pair_settings(table)
+
+    def environment(self, table: Table, folder: Path, plans: Sequence[str]) -> dict[str, str]:
+        options = {"spec": str(folder / CLUSTER_FILE), "effort": table.request.effort}
+        return self.settings(table) | {"SYNTH_TORCH": json.dumps(options)}
+
+    def files(self, cluster: Cluster, tables: Sequence[Table]) -> dict[str, str]:
+        from synth.topology.documents import format_description
+
+        return {CLUSTER_FILE: format_description(cluster.description)}
