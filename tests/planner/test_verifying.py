@@ -53,7 +53,7 @@ def test_a_size_that_the_runtime_would_not_select_is_a_warning(run, save):
         (ring_allreduce(3), ["--size", "0"], "not positive"),
         (ring_allreduce(3), ["--nodes", "2"], "--cluster"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_bad_input(run, save, content, options, words):
     result = run("verify", save("plan", content), "--json", *options)
