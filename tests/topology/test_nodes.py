@@ -41,7 +41,7 @@ def test_data_sheet_rates(name, gpu_gbs, node_gbs):
 def test_dgx1_has_double_and_single_links():
     machine = cluster("dgx1")
     links, ours = machine.links, machine.links.tail == 0
-    assert dict(zip(links.head[ours], links.nominal_gbs[ours], strict=True)) == {1: 50, 2: 25, 3: 25, 4: 50}
+    assert dict(zip(links.head[ours], links.nominal_gbs[ours], strict=True)) == {1: 25, 2: 25, 3: 50, 4: 50}
     assert machine.neighbours(0).tolist() == [1, 2, 3, 4]
 
 

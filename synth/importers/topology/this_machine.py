@@ -43,7 +43,7 @@ def describe_this_machine(like: str | None = None, nodes: int | None = None) -> 
     """Every node is taken to be like this one. A catalogue node is preferred, for its fitted constants."""
     job = job_from_environment(os.environ)
     count = nodes or (job.nodes if job else None)
-    facts, complaint = _local_facts()
+    facts, complaint = local_facts()
     notes = []
     if name := None if like else _catalogue_node(facts):
         notes.append(f"This machine is a {name}, judging by its {'devices' if facts else 'product name'}.")
@@ -70,7 +70,7 @@ def describe_this_machine(like: str | None = None, nodes: int | None = None) -> 
     )
 
 
-def _local_facts() -> tuple[NodeFacts | None, str]:
+def local_facts() -> tuple[NodeFacts | None, str]:
     """The first description that can be had, or why there is none."""
     complaints = []
     for tool, (topology, product) in _TOOLS.items():

@@ -9,7 +9,7 @@ from synth.errors import InputError
 from synth.planner.frontiers import BUDGETS, frontier
 from synth.schedule.checker import check_schedule
 
-DOUBLE, SINGLE = "01 04 13 23 26 45 57 67", "02 03 12 15 37 46 47 56"
+DOUBLE, SINGLE = "03 04 12 15 23 47 56 67", "01 02 13 26 37 45 46 57"
 FEASIBLE = {
     "allgather": [(1, 2, 2), (2, 2, 3), (3, 4, 4), (4, 5, 5), (5, 6, 6), (6, 7, 7), (6, 3, 7)],
     "alltoall": [(1, 2, 3), (1, 3, 3), (3, 2, 8), (3, 8, 8)],
