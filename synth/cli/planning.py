@@ -96,6 +96,8 @@ def command(
         if output is not None:
             report("Writing", None)
             plan.write(output)
+        report("Pricing alternatives", None)
+        advice = plan.advice
     for warning in plan.warnings:
         warn(warning)
     if as_json:
@@ -108,6 +110,8 @@ def command(
     written = f", and written to {output}" if output else ""
     verified = "Verified", f"for {plan.target}{written}"
     print_table([*_shape(plan), *_times(plan, library), *_conditions(plan), verified])
+    for sentence in advice:
+        click.echo(f"\nAdvice: {sentence}")
     if explain:
         _print_candidates(plan)
 

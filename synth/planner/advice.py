@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,12 +12,17 @@ from synth.costmodel.stock import stock_curve
 from synth.errors import InfeasibleError
 from synth.kinds import Kind
 from synth.planner.remedies import Remedy, remedies, required
+from synth.targets.call import Call
+from synth.targets.registry import target_for
 from synth.topology.model import Cluster
-from synth.units import format_time
+from synth.units import ELEMENT_BYTES, format_time
+
+if TYPE_CHECKING:
+    from synth.planner.result import Plan
 
 _WORTHWHILE = 0.9  # of the time as it is
 _PADDING_SHARE = 1 / 16  # the most that is added
-_FINEST_SPLIT = 1 << 10  # chunks for each rank: no plan gains by more
+_FINEST_SPLIT = 1 << 8  # chunks for each rank
 
 
 def stock_advice(cluster: Cluster, kind: Kind, size_bytes: int, root: int = 0) -> list[str]:
@@ -54,24 +60,32 @@ def stock_advice(cluster: Cluster, kind: Kind, size_bytes: int, root: int = 0) -
     return advice
 
 
-def padding_advice(
-    ranks: int, size_bytes: int, element_bytes: int, time_us: float, replan_us: Callable[[int], float]
+def plan_advice(
+    cluster: Cluster, call: Call, root: int, replan: Callable[[int], Plan] | None, plan: Plan
 ) -> list[str]:
-    """A plan's chunks must divide the call. `replan_us` plans for another size, and gives the time."""
-    elements, multiple = size_bytes // element_bytes, ranks
-    while 2 * multiple <= min(elements * _PADDING_SHARE, ranks * _FINEST_SPLIT):
-        multiple *= 2
-    padded_bytes = -(-size_bytes // (unit := math.lcm(multiple * element_bytes, 16 * ranks))) * unit
-    if padded_bytes == size_bytes:
+    """`replan` makes a plan for another size, if a further search is allowed."""
+    advice = stock_advice(cluster, Kind(plan.collective), call.size_bytes, root)
+    return advice + (_padding_advice(call, plan, replan) if replan else [])
+
+
+def _padding_advice(call: Call, plan: Plan, replan: Callable[[int], Plan]) -> list[str]:
+    """Most runtimes take a plan only if its chunks divide the call."""
+    chunks, element_bytes = plan.ranks, ELEMENT_BYTES[call.dtype]
+    while 2 * chunks <= min(call.elements * _PADDING_SHARE, plan.ranks * _FINEST_SPLIT):
+        chunks *= 2
+    unit_bytes = math.lcm(chunks * element_bytes, 16 * plan.ranks)
+    padded_bytes = -(-call.size_bytes // unit_bytes) * unit_bytes
+    has_room = plan.bound_us < _WORTHWHILE * plan.time_us
+    if padded_bytes == call.size_bytes or not has_room or target_for(call.target).fits(chunks, call):
         return []
     try:
-        padded_us = replan_us(padded_bytes)
+        padded_us = replan(padded_bytes).time_us
     except InfeasibleError:
         return []
-    if padded_us >= _WORTHWHILE * time_us:
+    if padded_us >= _WORTHWHILE * plan.time_us:
         return []
     return [
-        f"Few chunk counts divide {elements} elements. If you pad the message to {padded_bytes} bytes "
+        f"Few chunk counts divide {call.elements} elements. If you pad the message to {padded_bytes} bytes "
         f"({padded_bytes // element_bytes} elements), a plan is predicted to take {format_time(padded_us)} "
-        f"instead of {format_time(time_us)}."
+        f"instead of {format_time(plan.time_us)}."
     ]

@@ -14,6 +14,7 @@ from synth.files import StrPath
 from synth.importers import loading
 from synth.importers.matrices import Table
 from synth.kinds import Kind
+from synth.planner.advice import plan_advice
 from synth.planner.result import Plan, plan_of
 from synth.planner.search import Progress, Search
 from synth.planner.uneven import plan_uneven
@@ -102,7 +103,17 @@ def plan(
         progress=progress,
     )
     with search.stop.on_interrupt():
-        return _searched(search, call, algorithm)
+        found = _searched(search, call, algorithm)
+    alike: dict[str, Any] = {
+        "target": call.target,
+        "dtype": dtype,
+        "in_place": in_place,
+        "protocol": protocol,
+    }
+    alike |= {"root": root if kind.rooted else None, "sketch": sketch, "max_scratch": max_scratch}
+    replan = partial(plan, machine, kind, effort="low", **alike)
+    may_search = algorithm is None and time_limit is None and not found.stopped
+    return replace(found, _advise=partial(plan_advice, machine, call, root, replan if may_search else None))
 
 
 def _searched(search: Search, call: Call, algorithm: Source | None) -> Plan:

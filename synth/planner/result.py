@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from synth.costmodel.links import busiest_link
@@ -57,6 +58,12 @@ class Plan:
     candidates: tuple[Candidate, ...] = field(repr=False)
     _cluster: Cluster = field(repr=False)
     _compiled: Compiled = field(repr=False)
+    _advise: Callable[[Plan], list[str]] | None = field(default=None, repr=False)
+
+    @cached_property
+    def advice(self) -> tuple[str, ...]:
+        """What a setting or some padding would gain. It is worked out on first use, and may take a search."""
+        return tuple(self._advise(self)) if self._advise else ()
 
     @property
     def gap(self) -> float | None:
@@ -79,6 +86,7 @@ class Plan:
         """What `synth plan --json` prints."""
         names = [each.name for each in fields(self) if each.repr and each.name != "details"]
         document = {name: getattr(self, name) for name in names} | {"gap": self.gap, **self.details}
+        document["advice"] = self.advice
         document["stages"] = [asdict(stage) for stage in self.stages]
         if explain:
             document["candidates"] = [asdict(candidate) for candidate in self.candidates]
