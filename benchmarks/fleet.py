@@ -10,7 +10,7 @@ import numpy as np
 from measure import print_table
 
 from synth.fleet.diagnosis import diagnose
-from synth.fleet.placement import place, step_us
+from synth.fleet.placement import place
 from synth.fleet.probe_rounds import plan_probes
 from synth.importers.loading import build
 from synth.topology.schema import Description, Fabric
@@ -62,11 +62,11 @@ def place_row(nodes: int, tensor: int, pipeline: int, expert: int) -> list[objec
     fabric = PODS if nodes == 128 else Fabric(nodes_per_leaf=12, nodes_per_pod=48, oversubscription=4)
     cluster = build(Description(node="ndv5", nodes=nodes, fabric=fabric))
     chosen = random.Random(0).sample(range(nodes), 128)
-    sizes, start = {"tensor": tensor, "pipeline": pipeline, "expert": expert}, time.process_time()
+    sizes, start = {"tp": tensor, "pp": pipeline, "ep": expert}, time.process_time()
     found = place(cluster, [f"node{node}" for node in chosen], **sizes)
     cpu_s = time.process_time() - start
-    in_order = place(cluster, [f"node{node}" for node in sorted(chosen)], **sizes).given
-    gains = [f"{step_us(other) / step_us(found.placed):.2f}x" for other in (found.given, in_order)]
+    in_order = place(cluster, [f"node{node}" for node in sorted(chosen)], **sizes)
+    gains = [f"{other.given_time_us / found.time_us:.2f}x" for other in (found, in_order)]
     return [f"128 of {nodes}", tensor, pipeline, expert, f"{cpu_s:.2f}", *gains]
 
 
@@ -83,7 +83,7 @@ def exhaustive_row(pipeline: int, expert: int, trials: int = 20) -> list[object]
 
     for seed in range(trials):
         chosen = np.array(random.Random(seed).sample(range(16), 8))
-        hosts = place(cluster, [f"node{n}" for n in chosen], tensor=8, pipeline=pipeline, expert=expert).hosts
+        hosts = place(cluster, [f"node{n}" for n in chosen], tp=8, pp=pipeline, ep=expert).hosts
         placed = np.array([[int(host.removeprefix("node")) for host in hosts]])
         matches += int(spread(placed // 4)[0] == spread(chosen[orders] // 4).min())
     return [pipeline, expert, f"{matches} of {trials}"]

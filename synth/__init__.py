@@ -12,7 +12,12 @@ from synth.errors import InfeasibleError, InputError, LimitError, SynthError, To
 from synth.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from synth.fleet.comparison import Column, compare
+    from synth.fleet.exports import export
+    from synth.fleet.placement import Placement, place
     from synth.importers.loading import cluster
+    from synth.jobs.planning import job
+    from synth.jobs.result import JobPlan
     from synth.launch.setup import Setup, init
     from synth.planner.calibration import Calibration, calibrate
     from synth.planner.costing import Prediction, cost
@@ -40,16 +45,26 @@ _HOMES = {
     "Config": "synth.tuning.lookups",
     "init": "synth.launch.setup",
     "Setup": "synth.launch.setup",
+    "job": "synth.jobs.planning",
+    "JobPlan": "synth.jobs.result",
+    "place": "synth.fleet.placement",
+    "Placement": "synth.fleet.placement",
+    "compare": "synth.fleet.comparison",
+    "Column": "synth.fleet.comparison",
+    "export": "synth.fleet.exports",
 }
 
 __all__ = [
     "Bundle",
     "Calibration",
     "Cluster",
+    "Column",
     "Config",
     "InfeasibleError",
     "InputError",
+    "JobPlan",
     "LimitError",
+    "Placement",
     "Plan",
     "Prediction",
     "Setup",
@@ -59,9 +74,13 @@ __all__ = [
     "VerificationError",
     "calibrate",
     "cluster",
+    "compare",
     "cost",
+    "export",
     "init",
+    "job",
     "lookup",
+    "place",
     "plan",
     "tune",
     "verify",

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import codecs
+import gzip
+import io
 import os
 import stat
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TextIO
 
 from synth.errors import InputError
 from synth.units import format_size
@@ -51,6 +53,20 @@ def read_bytes(path: StrPath, limit_bytes: int = MAX_TEXT_BYTES) -> bytes:
 def read_text(path: StrPath, limit_bytes: int = MAX_TEXT_BYTES) -> str:
     """The text of a file with `\\n` line ends, whatever its encoding mark and line ends were."""
     return decode_text(read_bytes(path, limit_bytes))
+
+
+@contextmanager
+def streaming(path: StrPath) -> Iterator[TextIO]:
+    """Like `read_text`, for a file of any length, which is read piece by piece."""
+    try:
+        with Path(path).open("rb") as raw:
+            stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+            is_wide = stream.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            yield io.TextIOWrapper(stream, "utf-16" if is_wide else "utf-8-sig", errors="replace")
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"Cannot unpack {path}: {_reason(error)}. Copy the file again.") from error
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {_reason(error)}. Check the path.") from error
 
 
 def decode_text(content: bytes) -> str:

@@ -14,7 +14,7 @@ _SHOWN_ROWS = 24
 
 @click.group("topology")
 def command() -> None:
-    """List the catalogue, show a cluster as synth understands it, or import one.
+    """List the catalogue, show a cluster as synth understands it, or import or export one.
 
     \b
     Example:
@@ -71,6 +71,31 @@ def show(
         print_json(summary)
     else:
         _print_summary(summary)
+
+
+@command.command("export")
+@options.cluster
+@options.output("FILE.xml is a platform for SimGrid.", required=True)
+@options.nodes
+@options.fabric
+@options.ranks
+@options.ideal
+@options.as_json
+def export(cluster: str, output: str, as_json: bool, **settings: Any) -> None:
+    """Write a cluster in another tool's format.
+
+    \b
+    Example:
+      synth topology export ndv4 --nodes 4 -o platform.xml
+    """
+    from synth.fleet import exports
+
+    with progress(f"Writing {output}"):
+        name = exports.export(cluster, output, **settings)
+    if as_json:
+        print_json({"path": output, "tool": name})
+    else:
+        click.echo(f"Wrote {output}, for {name}.")
 
 
 def _print_summary(summary: dict[str, Any]) -> None:

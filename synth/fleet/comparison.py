@@ -1,18 +1,24 @@
-"""Clusters side by side: what each takes to build, and how long a mix of collectives takes on it."""
+"""`synth.compare`: what each cluster takes to build, and how long a job or a mix takes on it."""
 
 from __future__ import annotations
 
 import itertools
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from synth.errors import InputError, SynthError
+from synth.files import StrPath
 from synth.importers import loading
+from synth.jobs.loading import sources_of
+from synth.jobs.planning import as_given, plan_jobs
+from synth.jobs.result import JobPlan
 from synth.kinds import TUNED_KINDS, Kind
 from synth.planner.planning import plan
 from synth.planner.search import Progress
+from synth.targets.registry import LINKS_ONLY
 from synth.topology.model import Cluster
 from synth.topology.summary import switches_and_ports
 from synth.units import parse_size
@@ -22,15 +28,17 @@ DEFAULT_SIZES = ("16MB", "1GB")
 
 @dataclass(frozen=True)
 class Timing:
-    """One entry of the mix on one cluster. Times are predicted, and those of one call."""
+    """An entry of the mix, or a call of a job, on one cluster. Times are predicted for one call."""
 
     collective: str
     size_bytes: int
-    calls: int
+    calls: float
     algorithm: str
     time_us: float
     bound_us: float
     baseline_us: float | None
+    group_size: int
+    axis: str | None = None
 
 
 @dataclass(frozen=True)
@@ -42,49 +50,115 @@ class Column:
     nics: int
     switches: int
     ports: int
-    time_us: float  # of the whole mix
+    time_us: float  # of the whole mix, or of a step of each job
+    baseline_us: float | None  # the same with the stock library
     collectives: tuple[Timing, ...]
     assumptions: tuple[str, ...]
+    jobs: tuple[JobPlan, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `synth compare --json` prints for one cluster."""
+        return asdict(self)
 
 
 def compare(
-    specs: Sequence[str],
+    clusters: Sequence[Cluster | StrPath] | str,
     *,
     nodes: int | None = None,
-    fabrics: Sequence[str] = (),
+    fabric: str | Sequence[str] = (),
     ranks: str | None = None,
-    mix: Sequence[str] = (),
-    sizes: Sequence[str] = (),
-    target: str = "schedule",
+    mix: str | Sequence[str] = (),
+    size: int | str | Sequence[int | str] = (),
+    job: StrPath | Iterable[StrPath] = (),
+    hosts: Any = None,
+    target: str | None = None,
     ideal: bool = False,
     effort: str = "normal",
     progress: Progress = lambda _what, _share: None,
+    **description: Any,
 ) -> list[Column]:
-    """One column for each cluster with each fabric. The mix has entries such as `alltoall:16MB:4`."""
-    entries = parse_mix(mix, sizes or DEFAULT_SIZES)
-    kinds: Sequence[str | None] = fabrics
-    variants = list(itertools.product(specs, kinds or [None]))
-    clusters = [loading.cluster(spec, nodes=nodes, fabric=fabric, ranks=ranks) for spec, fabric in variants]
-    if len(clusters) < 2:
+    """One column for each cluster with each fabric. The mix has entries such as `alltoall:16MB:4`.
+
+    The arguments are the options of `synth compare`, and `description` is as for `synth.job`.
+    """
+    sources = sources_of(job, hosts, **description) if job or description.get("model") else []
+    unused = {"mix": mix, "size": size} if sources else {"hosts": hosts, **description}
+    if stray := [name.replace("_", "-") for name, value in unused.items() if value]:
+        raise InputError(
+            f"--{stray[0]} {'has no place beside' if sources else 'needs'} --job or --model. Drop one."
+        )
+    entries = parse_mix(_several(mix), _several(size) or DEFAULT_SIZES)
+    variants = list(itertools.product(_several(clusters), _several(fabric) or [None]))
+    built = [loading.cluster(spec, nodes=nodes, fabric=kind, ranks=ranks) for spec, kind in variants]
+    if len(built) < 2:
         raise InputError("There is nothing to compare with. Give two clusters, or --fabric twice.")
-    uses = Counter(cluster.name for cluster in clusters)
+    uses = Counter(cluster.name for cluster in built)
     columns: list[Column] = []
-    for (spec, fabric), cluster in zip(variants, clusters, strict=True):
-        name = cluster.name if uses[cluster.name] == 1 else f"{spec} {fabric or ''}".strip()
-        timings: list[Timing] = []
-        for kind, size_bytes, calls in entries:
-            progress(f"{kind} on {name}", (len(columns) + len(timings) / len(entries)) / len(clusters))
-            try:
-                best = plan(cluster, kind, size_bytes, target=target, ideal=ideal, effort=effort)
-            except SynthError as error:
-                raise type(error)(f"{kind} on {name}: {error}") from error
-            figures = best.algorithm, best.time_us, best.bound_us, best.baseline_us
-            timings.append(Timing(kind.value, best.size_bytes, calls, *figures))
-        columns.append(_column(name, cluster, timings))
+    for (spec, kind), cluster in zip(variants, built, strict=True):
+        is_named = uses[cluster.name] == 1 or isinstance(spec, Cluster)
+        name = (
+            cluster.name
+            if uses[cluster.name] == 1
+            else f"{cluster.name if is_named else spec} {kind or ''}".strip()
+        )
+        progress(name, len(columns) / len(built))
+        if not sources:
+            columns.append(
+                _column(name, cluster, list(_mixed(name, cluster, entries, target, ideal, effort)), [])
+            )
+            continue
+        try:
+            given = as_given(cluster, sources, ideal, target, effort, progress)
+            plans = plan_jobs(given, keep_order=False)[0]
+        except SynthError as error:
+            raise type(error)(f"On {name}: {error}") from error
+        timings = [
+            Timing(
+                c.collective,
+                c.size_bytes,
+                c.count,
+                c.algorithm,
+                c.time_us,
+                c.bound_us,
+                c.baseline_us,
+                c.group_size,
+                c.axis,
+            )
+            for each in plans
+            for c in each.calls
+        ]
+        columns.append(_column(name, given.jobs[0].cluster, timings, plans))
     return columns
 
 
-def parse_mix(mix: Sequence[str], sizes: Sequence[str]) -> list[tuple[Kind, int, int]]:
+def _several(given: Any) -> list[Any]:
+    return (
+        list(given)
+        if isinstance(given, Sequence) and not isinstance(given, str)
+        else [given]
+        if given
+        else []
+    )
+
+
+def _mixed(
+    name: str,
+    cluster: Cluster,
+    entries: list[tuple[Kind, int, int]],
+    target: str | None,
+    ideal: bool,
+    effort: str,
+) -> Iterator[Timing]:
+    for kind, size_bytes, calls in entries:
+        try:
+            best = plan(cluster, kind, size_bytes, target=target or LINKS_ONLY, ideal=ideal, effort=effort)
+        except SynthError as error:
+            raise type(error)(f"{kind} on {name}: {error}") from error
+        figures = best.algorithm, best.time_us, best.bound_us, best.baseline_us
+        yield Timing(kind.value, best.size_bytes, calls, *figures, cluster.ranks)
+
+
+def parse_mix(mix: Sequence[str], sizes: Sequence[int | str]) -> list[tuple[Kind, int, int]]:
     """The collective, size and number of calls of each entry. One without a size stands for all `sizes`."""
     entries: list[tuple[Kind, int, int]] = []
     for entry in ",".join(mix or TUNED_KINDS).split(","):
@@ -99,8 +173,16 @@ def parse_mix(mix: Sequence[str], sizes: Sequence[str]) -> list[tuple[Kind, int,
     return entries
 
 
-def _column(name: str, cluster: Cluster, timings: list[Timing]) -> Column:
+def _column(name: str, cluster: Cluster, timings: list[Timing], plans: list[JobPlan]) -> Column:
     fabric = cluster.fabric.kind if cluster.machine.network else None
-    time_us = sum(timing.calls * timing.time_us for timing in timings)
+    parts = [(1.0, p.time_us, p.baseline_us) for p in plans] or [
+        (t.calls, t.time_us, t.baseline_us) for t in timings
+    ]
+    time_us = sum(count * own_us for count, own_us, _ in parts)
+    stock_us = [count * own_us for count, _, own_us in parts if own_us is not None]
     counts = cluster.ranks, cluster.nodes, cluster.nics, *switches_and_ports(cluster)
-    return Column(name, fabric, *counts, time_us, tuple(timings), cluster.assumptions)
+    notes = [
+        warning.removeprefix("Assumed: ") for each in plans for warning in each.warnings
+    ] or cluster.assumptions
+    baseline_us = sum(stock_us) if len(stock_us) == len(parts) else None
+    return Column(name, fabric, *counts, time_us, baseline_us, tuple(timings), tuple(notes), tuple(plans))

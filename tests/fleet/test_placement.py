@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import synth
-from synth.fleet import host_orders
-from synth.fleet.placement import place, read_hosts, step_us
+from synth import place
 from synth.importers.loading import build
+from synth.jobs import host_orders
+from synth.jobs.loading import read_hosts
 from synth.topology.schema import Description, Fabric
 from tests.importers.helpers import TREE, mutated
 
@@ -39,7 +40,7 @@ def test_small_cases_match_exhaustive_search(monkeypatch, enumerated, pipeline, 
     cluster = make(Fabric(kind="fat-tree", nodes_per_leaf=4, oversubscription=2))
     for seed in range(3):
         hosts = [f"node{node}" for node in random.Random(seed).sample(range(10, 24), 6)]
-        found = place(cluster, hosts, tensor=8, pipeline=pipeline, expert=expert)
+        found = place(cluster, hosts, tp=8, pp=pipeline, ep=expert)
         best = min(spread(order, pipeline, expert) for order in itertools.permutations(hosts))
         assert spread(found.hosts, pipeline, expert) == best
 
@@ -47,26 +48,24 @@ def test_small_cases_match_exhaustive_search(monkeypatch, enumerated, pipeline, 
 @pytest.mark.parametrize(("tensor", "pipeline", "expert"), [(8, 4, 4), (1, 2, 32), (4, 8, 1), (16, 3, 2)])
 def test_a_shuffled_list_is_never_worse_than_the_sorted_one(tensor, pipeline, expert):
     cluster, nodes = make(), random.Random(1).sample(range(64), 48)
-    sizes = {"tensor": tensor, "pipeline": pipeline, "expert": expert}
+    sizes = {"tp": tensor, "pp": pipeline, "ep": expert}
     found = place(cluster, [f"node{node}" for node in nodes], **sizes)
     in_order = place(cluster, [f"node{node}" for node in sorted(nodes)], **sizes)
     assert sorted(found.hosts) == sorted(in_order.hosts)
-    assert step_us(found.placed) <= step_us(in_order.given) < step_us(found.given)
+    assert found.time_us <= in_order.given_time_us < found.given_time_us
 
 
 def test_tensor_groups_stay_inside_domains_that_stride():
     domains = tuple(",".join(f"node{node}" for node in range(first, 24, 3)) for first in range(3))
-    found = place(make(Fabric(domains=domains), "gb200", 24), tensor=16, pipeline=2)
-    assert (found.given["tensor"].spans["domain"], found.placed["tensor"].spans["domain"]) == (3, 1)
-    assert found.placed["tensor"].time_us < found.given["tensor"].time_us / 2
+    found = place(make(Fabric(domains=domains), "gb200", 24), tp=16, pp=2)
+    tensor = found.groups[0]
+    assert (tensor.given_spans["domain"], tensor.spans["domain"]) == (3, 1)
+    assert tensor.time_us < tensor.given_time_us / 2
 
 
 def test_times_follow_from_the_links():
     cluster, size_bytes = make(Fabric(), nodes=4).ideal(), 1 << 30
-    times = {
-        kind: o.time_us
-        for kind, o in place(cluster, tensor=8, pipeline=2, expert=2, size_bytes=size_bytes).given.items()
-    }
+    times = {each.group: each.time_us for each in place(cluster, tp=8, pp=2, ep=2, size=size_bytes).groups}
     seconds_per_byte = {
         "tensor": 2 * 7 / 8 / 450e9,
         "expert": 1 / 2 / 50e9,
@@ -81,7 +80,7 @@ def test_times_follow_from_the_links():
 @pytest.mark.parametrize("node", ["ndv4", "dgx1", "mi250"])
 def test_pairs_that_cannot_talk_are_priced_with_relays(node):
     healthy, hurt = (make(Fabric(kind="rail-only"), node, 4, **faults) for faults in ({}, {"node1/nic0": 0}))
-    times = [place(cluster, expert=16).placed["data"].time_us for cluster in (healthy, hurt)]
+    times = [place(cluster, ep=16).groups[-1].time_us for cluster in (healthy, hurt)]
     assert 0 < times[0] <= times[1] < np.inf
 
 
@@ -99,7 +98,7 @@ def test_the_host_file_has_a_line_for_each_rank(run, tmp_path):
 
 def test_hosts_that_are_alike_come_in_the_order_of_their_names():
     hosts = [f"node{number}" for number in (7, 2, 5, 0, 3, 6, 1, 4)]
-    placed = place(make(nodes=8), hosts, tensor=8, expert=4).hosts
+    placed = place(make(nodes=8), hosts, tp=8, ep=4).hosts
     assert placed == tuple(sorted(hosts))
 
 
@@ -116,7 +115,7 @@ def test_what_a_foreign_file_leaves_open_is_said(run, tmp_path, command):
 def test_host_files_of_other_launchers_are_read(tmp_path):
     text = "# mine\r\na1 slots=8 max-slots=8\r\n\r\nb[1-2]:4\r\na1\r\n"
     (tmp_path / "hosts").write_bytes(text.encode("utf-8-sig"))
-    assert read_hosts(str(tmp_path / "hosts")) == ["a1", "b1", "b2"]
+    assert read_hosts(str(tmp_path / "hosts")) == ("a1", "b1", "b2")
     for seed in range(100):
         (tmp_path / "hosts").write_text(mutated(text, seed))
         try:
@@ -145,6 +144,6 @@ def test_bad_requests_are_refused(run, arguments, cause):
 
 def test_drained_hosts_take_no_ranks():
     cluster = make(nodes=5, node2=0)
-    assert "node2" not in place(cluster, tensor=8, pipeline=2).hosts
+    assert "node2" not in place(cluster, tp=8, pp=2).hosts
     with pytest.raises(synth.InputError, match="drained"):
         place(cluster, ["node1", "node2"])

@@ -63,8 +63,12 @@ def require_pinned(cluster: Cluster) -> None:
 
 def pin(cluster: Cluster, schedule: Schedule) -> Pinning:
     """Routes that avoid dead parts and balance the schedule's bytes. Raises `LimitError` past the limits."""
+    return pin_connections(cluster, *_connections(cluster, schedule))
+
+
+def pin_connections(cluster: Cluster, src: Ints, dst: Ints, weight: Floats) -> Pinning:
+    """Likewise, for pairs of ranks that talk over the network, with bytes in proportion to `weight`."""
     machine, network = cluster.machine, cluster.machine.network
-    src, dst, weight = _connections(cluster, schedule)
     if network is None or not len(src):
         return Pinning(cluster, src[:0], dst[:0], weight[:0], ())
     streams = network.streams(machine.port_of_rank[src], machine.port_of_rank[dst])

@@ -1,15 +1,15 @@
 """Orders of hosts that keep each kind of group together.
 
-An order's *spread* is a row of numbers, compared from the left: how many more domains, leaves and pods than
-one the tensor groups span; the same for the expert groups; how many tiers lie between pipeline neighbours;
-and how many between neighbours in the data groups' rings. Hosts in one place are alike.
+An order's *spread* is a row of numbers, compared from the left, with the groups that matter most first. For
+*dense* groups, such as tensor and expert groups, it counts how many more domains, leaves and pods than one
+they span. For the others it counts the tiers between neighbours in their rings. Hosts in one place are alike.
 """
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,19 +23,20 @@ _SEARCH_CELLS = 60_000_000  # the work of the local search, counted so that it r
 @dataclass(frozen=True, eq=False)
 class Spread:
     labels: Ints  # [level, host], innermost first
-    slots: Mapping[str, tuple[Ints, Ints]]  # for each kind: [group, position in the order], and its copies
+    slots: Sequence[tuple[Ints, Ints]]  # for each kind: [group, position in the order], and its copies
+    is_dense: Sequence[bool]
 
     @staticmethod
-    def of(labels: Ints, groups: Mapping[str, Ints], gpus: int) -> Spread:
-        slots = {}
-        for kind, ranks in groups.items():
+    def of(labels: Ints, groups: Sequence[Ints], is_dense: Sequence[bool], gpus: int) -> Spread:
+        slots = []
+        for ranks in groups:
             copies = Counter(tuple(dict.fromkeys(row)) for row in (ranks // gpus).tolist())
             width = max(map(len, copies))
             padded = [own + own[:1] * (width - len(own)) for own in copies]
-            slots[kind] = np.array(padded), np.array(list(copies.values()))
-        return Spread(labels.astype(np.int16), slots)
+            slots.append((np.array(padded), np.array(list(copies.values()))))
+        return Spread(labels.astype(np.int16), slots, is_dense)
 
-    def spans(self, orders: Ints, kind: str) -> Ints:
+    def spans(self, orders: Ints, kind: int) -> Ints:
         """[level, order, group]: how many domains, leaves or pods the group is in."""
         members = np.sort(self.labels[:, orders][..., self.slots[kind][0]], axis=-1)
         spans: Ints = 1 + (members[..., 1:] != members[..., :-1]).sum(axis=-1)
@@ -44,8 +45,8 @@ class Spread:
     def rows(self, orders: Ints) -> Ints:
         """[order, number]"""
         columns = [np.zeros(len(orders), np.int64)]
-        for kind, (slots, copies) in self.slots.items():
-            if slots.shape[1] > 1 and kind in ("tensor", "expert"):
+        for kind, (slots, copies) in enumerate(self.slots):
+            if slots.shape[1] > 1 and self.is_dense[kind]:
                 columns += list((self.spans(orders, kind) - 1) @ copies)
             elif slots.shape[1] > 1:
                 members = self.labels[:, orders][..., slots]
@@ -64,13 +65,13 @@ class Spread:
     @property
     def cells(self) -> int:
         """The work of judging one order."""
-        return max(1, len(self.labels)) * (len(self.labels.T) + sum(s.size for s, _ in self.slots.values()))
+        return max(1, len(self.labels)) * (len(self.labels.T) + sum(s.size for s, _ in self.slots))
 
 
 def good_orders(spread: Spread, starts: Sequence[Ints], units: Sequence[int], stages: int) -> list[Ints]:
     """Sets of candidates with equal spread, the least first. Where there are few orders, all are there.
 
-    `units` are the numbers of hosts in a row that hold whole tensor groups, and whole expert groups.
+    `units` are the numbers of hosts in a row that hold whole dense groups. Each divides the next.
     """
     hosts = spread.labels.shape[1]
     place = group_rows(np.zeros(hosts, np.int64), *spread.labels[::-1])[1]

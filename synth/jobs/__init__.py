@@ -1,0 +1,1 @@
+"""A job's calls, planned together on a shared fabric."""

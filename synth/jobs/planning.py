@@ -1,0 +1,133 @@
+"""`synth.job`: what a step's communication takes, and what it can gain."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from synth import files
+from synth.arrays import Ints
+from synth.errors import InputError
+from synth.files import StrPath
+from synth.importers import loading
+from synth.jobs.arrangement import Arrangement
+from synth.jobs.hosts import ranks_of_hosts
+from synth.jobs.joint import Fabric, arrange
+from synth.jobs.layout import does_not_divide
+from synth.jobs.loading import Hosts, Source, sources_of
+from synth.jobs.model import Job
+from synth.jobs.options import Workshop
+from synth.jobs.result import JobPlan, job_plan
+from synth.solve.choice.pinning import require_pinned
+from synth.table import parse_effort
+from synth.targets import registry
+from synth.topology.model import Cluster
+
+if TYPE_CHECKING:
+    from synth.planner.search import Progress
+
+
+def job(
+    cluster: Cluster | StrPath,
+    jobs: StrPath | Iterable[StrPath] = (),
+    *,
+    nodes: int | None = None,
+    fabric: str | None = None,
+    hosts: Hosts | Sequence[Hosts] | None = None,
+    keep_order: bool = False,
+    target: str | None = None,
+    ideal: bool = False,
+    effort: str = "normal",
+    hints: StrPath | None = None,
+    progress: Progress = lambda _what, _share: None,
+    **description: Any,
+) -> JobPlan | list[JobPlan]:
+    """Plan a job's calls together, or several jobs that share the fabric. Several give a list.
+
+    The arguments are the options of `synth job`. `description` takes those that describe a job: `model`,
+    `tp`, `cp`, `pp`, `ep`, `dp`, `batch`, `seq`, `microbatches`, `sharding`, `sp`, `unfused`, `recompute`,
+    `decode`, `dtype`, `grad_dtype` and `steps`. With several jobs, `hosts` has a host list for each.
+    """
+    sources = sources_of(jobs, hosts, **description)
+    given = as_given(
+        loading.cluster(cluster, nodes=nodes, fabric=fabric), sources, ideal, target, effort, progress
+    )
+    if hints is not None:
+        require_pinned(given.jobs[0].cluster)
+        files.require_writable(hints)
+    plans, final = plan_jobs(given, keep_order=keep_order)
+    if hints is not None:
+        if final.routes is None:
+            raise InputError("The jobs have no connections, or too many, to pin. Leave out --hints.")
+        final.routes.write(hints)
+    return plans if len(plans) > 1 else plans[0]
+
+
+def plan_jobs(given: Fabric, *, keep_order: bool) -> tuple[list[JobPlan], Fabric]:
+    separate, final = arrange(given, keep_order=keep_order)
+    return [job_plan(number, given, separate, final) for number in range(len(given.jobs))], final
+
+
+def as_given(
+    cluster: Cluster,
+    sources: Sequence[Source],
+    ideal: bool,
+    target: str | None,
+    effort: str,
+    progress: Progress,
+) -> Fabric:
+    """The jobs on their hosts or else on the first that are free, with the stock library as it comes."""
+    workshop = Workshop(_targets(target, cluster), parse_effort(effort), progress)
+    description = cluster.description
+    if description.nodes is None and not description.hosts and cluster.node.nics and not description.ranks:
+        cluster = _grown(cluster, sources)
+    cluster = cluster.ideal() if ideal else cluster
+    placed: dict[Source, tuple[Job, Ints]] = {}
+    is_free = np.ones(cluster.ranks, bool)
+    for source in sorted(sources, key=lambda source: source.hosts is None):
+        found, ranks = placed[source] = _placed(cluster, source, np.flatnonzero(is_free), len(sources) == 1)
+        if not is_free[ranks].all():
+            taken = cluster.rank_name(int(ranks[np.argmin(is_free[ranks])]))
+            raise InputError(f"{found.name} and another job both run on {taken}. Give each its own hosts.")
+        is_free[ranks] = False
+    return Fabric([Arrangement(workshop, placed[each][0], cluster, placed[each][1]) for each in sources])
+
+
+def _targets(target: str | None, cluster: Cluster) -> tuple[str, ...]:
+    """By default, those whose plans serve an unchanged program."""
+    if target is None or str(target).lower() == "auto":
+        return ("torch",)
+    name = registry.parse_target(target, cluster.gpu.vendor)
+    return (name,) if registry.REGISTRY[name].target else ()
+
+
+def _grown(cluster: Cluster, sources: Sequence[Source]) -> Cluster:
+    """A cluster that does not say how many nodes it has gets as many as the jobs need."""
+    if any(source.hosts for source in sources):
+        return cluster
+    needed = sum(source.job(None).ranks for source in sources)
+    return cluster if needed <= cluster.ranks else loading.cluster(cluster, nodes=-(-needed // cluster.ranks))
+
+
+def _placed(cluster: Cluster, source: Source, free: Ints, is_alone: bool) -> tuple[Job, Ints]:
+    if source.hosts is not None:
+        table = ranks_of_hosts(cluster, source.hosts)
+        found = source.job(table.size)
+        if found.ranks > table.size or found.ranks % len(table):
+            raise does_not_divide({f"{found.name}'s ranks:": found.ranks}, table.size)
+        return found, table[:, : found.ranks // len(table)].ravel()
+    found = source.job(len(free) if is_alone else None)
+    if found.ranks > len(free):
+        raise InputError(
+            f"{found.name} has {found.ranks:,} ranks, but {cluster.name} has {len(free):,} GPUs for it. "
+            "Give more --nodes, or change the layout."
+        )
+    if is_alone and found.ranks < len(free):
+        note = (
+            f"{found.name} runs on the first {found.ranks} of the {len(free)} GPUs. --hosts says otherwise."
+        )
+        found = replace(found, assumptions=(*found.assumptions, note))
+    return found, free[: found.ranks]

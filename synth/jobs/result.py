@@ -1,0 +1,239 @@
+"""What `synth.job` returns."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from synth.arrays import Ints
+from synth.jobs.arrangement import LEAST_GAIN, Arrangement
+from synth.jobs.hosts import host_names
+from synth.jobs.joint import Fabric
+from synth.jobs.model import Call
+from synth.jobs.options import Option, Price
+from synth.jobs.settings import required_action
+from synth.jobs.sharing import ALONE, Load
+from synth.table import STOCK
+from synth.topology.hostlists import compress_hosts
+from synth.units import format_size, format_time
+
+PLAN, TUNER_ROW, SETTING, HOST_ORDER = "plan", "tuner row", "setting", "host order"
+
+_FAR_SLOWER = 2.0
+_LEAST_DELAY_US = 50.0  # of one call, below which a trace's time says little
+_NAMED = 3
+
+
+@dataclass(frozen=True)
+class CallPlan:
+    """Times are those of one call in its slowest group, while the other groups and jobs run too."""
+
+    collective: str
+    group_size: int
+    groups: int
+    axis: str | None
+    size_bytes: int
+    dtype: str
+    count: float
+    """In one step."""
+    algorithm: str
+    """The plan's, or `nccl`."""
+    target: str | None
+    nccl_algorithm: str | None
+    protocol: str | None
+    means: tuple[str, ...]
+    """By which it gains: `plan`, `tuner row`, `setting` or `host order`."""
+    time_us: float
+    baseline_us: float | None
+    """The stock library's time, or None where it cannot run."""
+    bound_us: float
+    alone_us: float
+    """If the group had its links to itself."""
+    measured_us: float | None
+    """The median in a trace."""
+    bottleneck: str
+
+
+@dataclass(frozen=True)
+class JobPlan:
+    """Times are predicted, and those of one step's communication."""
+
+    name: str
+    ranks: int
+    layout: str | None
+    hosts: tuple[str, ...]
+    """In rank order."""
+    time_us: float
+    baseline_us: float | None
+    """With the stock library as it comes, on the hosts as they were given."""
+    bound_us: float
+    alone_us: float
+    """If no other job used the fabric."""
+    separate_us: float
+    """If each job were planned as if alone, and they then shared the fabric."""
+    overlap: float | None
+    """The share of the communication that a trace shows behind compute."""
+    calls: tuple[CallPlan, ...]
+    advice: tuple[str, ...]
+    variables: Mapping[str, Mapping[str, str]]
+    """Those of its setting, by host; `*` is every host."""
+    warnings: tuple[str, ...]
+    path: str | None = None
+    """Of its bundle."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `synth job --json` prints."""
+        return asdict(self)
+
+
+def job_plan(number: int, given: Fabric, separate: Fabric, final: Fabric) -> JobPlan:
+    start, end, load = given.jobs[number], final.jobs[number], final.loads[number]
+    job, baselines = end.job, start.prices(given.loads[number])
+    columns = job.calls, end.options or [Option()] * len(job.calls), end.prices(load), baselines
+    calls = tuple(_call_plan(end, *row) for row in zip(*columns, _stock_means(start, end, load), strict=True))
+    plan = JobPlan(
+        name=job.name,
+        ranks=job.ranks,
+        layout=str(job.layout or "") or None,
+        hosts=host_names(end.cluster, end.ranks),
+        time_us=float(final.times_us[number]),
+        baseline_us=float(given.times_us[number]) if all(baselines) else None,
+        bound_us=job.step_us([call.bound_us for call in calls]),
+        alone_us=end.step_us(ALONE),
+        separate_us=float(separate.times_us[number]),
+        overlap=job.overlap,
+        calls=calls,
+        advice=(),
+        variables=end.setting.variables if end.setting else {},
+        warnings=tuple(f"Assumed: {note}" for note in (*end.cluster.assumptions, *job.assumptions)),
+    )
+    advice = *_remedies(plan, start, end), *_findings(plan, end), *_slow_groups(start, calls)
+    return replace(plan, advice=tuple(dict.fromkeys(advice)))
+
+
+def _stock_means(start: Arrangement, end: Arrangement, load: Load) -> list[list[str]]:
+    """For each call: which changes, made in turn, let the stock library itself gain."""
+    stages = start, replace(end, setting=None, options=None), replace(end, options=None)
+    times_us = np.array(
+        [[price.time_us if price else math.inf for price in each.prices(load)] for each in stages]
+    )
+    gains = (times_us[1:] * LEAST_GAIN < times_us[:-1]).T
+    return [
+        [means for means, helps in zip((HOST_ORDER, SETTING), own, strict=True) if helps] for own in gains
+    ]
+
+
+def _call_plan(
+    end: Arrangement,
+    call: Call,
+    option: Option,
+    price: Price | None,
+    baseline: Price | None,
+    means: list[str],
+) -> CallPlan:
+    assert price
+    made, (kind, size_bytes) = price.plan, call.priced_as
+    is_shared = price.time_us > price.alone_us * LEAST_GAIN
+    return CallPlan(
+        collective=str(call.collective),
+        group_size=call.group_size,
+        groups=len(call.groups),
+        axis=call.axis,
+        size_bytes=call.size_bytes,
+        dtype=call.dtype,
+        count=call.count,
+        algorithm=made.algorithm if made else STOCK,
+        target=made.target if made else None,
+        nccl_algorithm=price.pair and price.pair[0],
+        protocol=price.pair[1].value if price.pair else made.protocol if made else None,
+        means=(*[PLAN] * bool(made), *[TUNER_ROW] * bool(option.pair), *means),
+        time_us=price.time_us,
+        baseline_us=baseline.time_us if baseline else None,
+        bound_us=min(
+            end.siblings(call).bound_us(kind) * size_bytes, price.time_us
+        ),  # a switch that sums beats it
+        alone_us=price.alone_us,
+        measured_us=None if call.measured_us is None else float(np.nanmax(call.measured_us)),
+        bottleneck=price.bottleneck + ", shared" * is_shared,
+    )
+
+
+def _remedies(plan: JobPlan, start: Arrangement, end: Arrangement) -> Iterator[str]:
+    if not np.array_equal(start.ranks, end.ranks):
+        yield (
+            f"Run on these hosts, in this order: {','.join(compress_hosts(plan.hosts))}. "
+            "`synth place --job` writes the host file."
+        )
+    if end.setting:
+        yield f"The stock library gains if you {end.setting.action}."
+    elif action := required_action(end.cluster, end.ranks):
+        yield f"The stock library would pair NICs on rails that are not joined, and fail. You must {action}."
+    if used := [f"{means}s" for means in (PLAN, TUNER_ROW) if any(means in c.means for c in plan.calls)]:
+        yield f"For the {' and '.join(used)}, write a bundle with -o DIR, and start with `synth run DIR`."
+    if plan.baseline_us is None:
+        yield "The stock library cannot run all of this job's calls here. The plans relay."
+    elif plan.baseline_us <= plan.time_us:
+        yield "There is nothing to gain: keep the stock library as it is."
+    elif plan.baseline_us <= plan.time_us * LEAST_GAIN:
+        yield f"There is next to nothing to gain: {1 - plan.time_us / plan.baseline_us:.1%} of the time."
+
+
+def _findings(plan: JobPlan, end: Arrangement) -> Iterator[str]:
+    if plan.time_us > plan.alone_us * LEAST_GAIN:
+        yield f"Other jobs make it take {plan.time_us / plan.alone_us:.2f}x as long as on an idle fabric."
+    lenders = {a: b for call in end.job.calls for a, b in end.siblings(call).borrowing[1].items()}
+    names = [
+        f"{end.cluster.rank_name(a)} that of {end.cluster.rank_name(b)}" for a, b in sorted(lenders.items())
+    ]
+    if names:
+        yield f"A GPU whose own NIC cannot reach its group borrows one: {_some(names)}."
+    if plan.overlap is None:
+        yield "Overlap with compute is not counted, so a step may gain less than its communication does."
+    else:
+        yield (
+            f"The trace shows overlap with compute for {plan.overlap:.0%} of the communication. The times "
+            f"count all of it; at that share, a step waits {format_time(plan.time_us * (1 - plan.overlap))}."
+        )
+
+
+def _slow_groups(start: Arrangement, calls: Sequence[CallPlan]) -> Iterator[str]:
+    """Groups whose quickest calls in a trace, which have least waiting in them, far exceed the prediction."""
+    sums: dict[tuple[int, ...], np.ndarray[Any, Any]] = {}
+    largest: dict[tuple[int, ...], CallPlan] = {}
+    for call, priced in sorted(zip(start.job.calls, calls, strict=True), key=lambda pair: pair[0].size_bytes):
+        if call.quickest_us is not None and priced.baseline_us:
+            for row in np.flatnonzero(~np.isnan(call.quickest_us)):
+                group = tuple(call.groups[row].tolist())
+                figures = call.count * np.array([call.quickest_us[row], priced.baseline_us, 1])
+                sums[group], largest[group] = sums.get(group, 0) + figures, priced
+    slow = {
+        group: seen_us / predicted_us
+        for group, (seen_us, predicted_us, count) in sums.items()
+        if seen_us > max(_FAR_SLOWER * predicted_us, predicted_us + count * _LEAST_DELAY_US)
+    }
+    for group in sorted(slow, key=lambda group: -slow[group])[:_NAMED]:
+        hosts = ",".join(compress_hosts(host_names(start.cluster, start.ranks[list(group)])))
+        example = f"{largest[group].collective} of {format_size(largest[group].size_bytes)}"
+        yield (
+            f"The group of ranks {_listed(np.array(group))} on {hosts} is far slower than its links allow: "
+            f"its calls, such as {example}, took {slow[group]:.1f}x the prediction at best. "
+            "Look for a late rank, or test its links with `synth probe`."
+        )
+    if len(slow) > _NAMED:
+        yield f"In all, {len(slow)} of the {len(sums)} groups that the traces time are that slow."
+
+
+def _listed(ranks: Ints) -> str:
+    """As a job file lists them."""
+    strides = np.unique(np.diff(ranks))
+    if len(ranks) > 2 and len(strides) == 1 and strides[0] > 0:
+        return f"{ranks[0]}-{ranks[-1]}" + (f":{strides[0]}" if strides[0] > 1 else "")
+    return _some([str(rank) for rank in ranks.tolist()], 8)
+
+
+def _some(names: Sequence[str], most: int = _NAMED) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
