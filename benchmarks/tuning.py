@@ -54,7 +54,10 @@ def recipe_rows(most_nodes):
                 cluster, start = synth.cluster(node, nodes=nodes), time.process_time()
                 tables = map(shelf.with_schedules, shelf.tables)
                 sizes = [
-                    len(expand(cluster, Recipe.of(t, row))) for t in tables for row in t.rows if row.schedule
+                    len(expand(cluster, Recipe.of(t, row))[0])
+                    for t in tables
+                    for row in t.rows
+                    if row.schedule
                 ]
                 yield (
                     node,

@@ -6,7 +6,7 @@ import hashlib
 from bisect import bisect_right
 from collections.abc import Iterable
 from operator import attrgetter, itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -15,6 +15,7 @@ from synth.kinds import TUNED_KINDS, Kind
 
 MIN_BYTES = 1 << 10
 MAX_BYTES = 16 << 30
+UNBOUNDED = (1 << 63) - 1
 EFFORTS = ("low", "normal", "high")
 STOCK = "nccl"
 ANY_DTYPE = "float16"  # what a table that serves every data type is made for
@@ -51,7 +52,7 @@ class Row(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     scratch_bytes: int = 0  # on the busiest rank, at `max_bytes`
     schedule: str | None = None  # a key of the table's `schedules`
     lowering: dict[str, int | str | bool] = {}
-    stock_algorithm: str | None = None  # what the tuner file tells NCCL to run
+    stock_algorithm: str | None = None  # what NCCL runs: by a tuner row if that gains, else by itself
     samples: tuple[Sample, ...] = ()  # both ends, and enough between them to draw straight lines
 
     def times_us(self, size_bytes: int) -> tuple[float | None, float | None]:
@@ -83,6 +84,18 @@ class Table(msgspec.Struct, frozen=True, omit_defaults=True):
     def row_at(self, size_bytes: int) -> Row:
         """The row that holds this size, or else the nearest."""
         return self.rows[max(bisect_right(self.rows, size_bytes, key=attrgetter("min_bytes")) - 1, 0)]
+
+
+class TunerRow(NamedTuple):
+    """What NCCL should run from `min_bytes` to `max_bytes`, both included, on communicators of one shape."""
+
+    collective: Kind
+    min_bytes: int
+    max_bytes: int
+    algorithm: str
+    protocol: str
+    nodes: int  # as NCCL counts them: a scale-up domain is one
+    ranks: int
 
 
 def tuned_kind(collective: str) -> Kind:

@@ -17,6 +17,7 @@ from synth.errors import InputError
 @options.fabric
 @options.ranks
 @options.size(help="Check this size only, such as 64MB.  [default: the plan's declared range]")
+@click.option("--max-channels", type=int, metavar="N", help="Also check that it needs no more channels.")
 @options.as_json
 def command(
     files: tuple[str, ...],
@@ -26,6 +27,7 @@ def command(
     fabric: str | None,
     ranks: str | None,
     size: str | None,
+    max_channels: int | None,
     as_json: bool,
 ) -> None:
     """Check anyone's plan files for hangs, races and wrong results.
@@ -50,9 +52,15 @@ def command(
     verdicts = []
     for file in files:
         with progress(f"Verifying {file}"):
-            verdict = verify(file, target=target, cluster=machine, size=size)
+            verdict = verify(file, target=target, cluster=machine, size=size, max_channels=max_channels)
         verdicts.append(
-            {"file": file, "ok": verdict.ok, "faults": verdict.faults, "warnings": verdict.warnings}
+            {
+                "file": file,
+                "ok": verdict.ok,
+                "faults": verdict.faults,
+                "warnings": verdict.warnings,
+                "channels": verdict.channels,
+            }
         )
         if not as_json:
             click.echo("\n  ".join([f"{file}: {'ok' if verdict.ok else 'faulty'}", *verdict.faults]))

@@ -49,6 +49,10 @@ class Stock:
             names += ["nccl.batch_share"] if algorithm == "p2p" and self.outline.domains > 1 else []
         return Curve(launch_us(cluster, launch), picked, assumed_among(cluster, names))
 
+    def only(self, pair: tuple[str, Protocol]) -> Stock:
+        """As a tuner row leaves it."""
+        return replace(self, pairs=(pair,), expected_us=None)
+
     def choice(self, cluster: Cluster, size_bytes: float) -> tuple[str, Protocol]:
         knot = np.searchsorted(KNOT_BYTES, size_bytes, side="right") - 1
         return self.pairs[int(self._picks(self._terms(cluster))[knot])]

@@ -77,6 +77,7 @@ def set_up(
     if job and job.launcher == "torchrun" and job.world_size == 1 and nodes is None:
         return _announced(Setup("synth: the job has one rank, so nothing is changed."))
 
+    from synth.importers.topology.checking import machine_warnings
     from synth.launch.provision import provide
     from synth.launch.scale import job_cluster, require_counted_nodes, scale_warnings
     from synth.tuning.tables import Supply
@@ -91,10 +92,13 @@ def set_up(
     kinds = runtime.kinds or tuned_kinds(collectives)
     requests = runtime.requests(kinds, parse_dtype(dtype), parse_effort(effort))
     provision = provide(Supply(model, workers=Workers(progress=progress)), requests)
-    wanted = runtime.environment(provision.tables[0], provision.folder, provision.plans)
+    wanted = provision.env
     message = _message(model, runtime, provision, kept=_export(wanted))
     env = {name: os.environ[name] for name in wanted}
-    warnings = *model.warnings, *scale_warnings(model, job), *_runtime_warnings(runtime, provision)
+    here = machine_warnings(model, os.environ)
+    for warning in () if _is_first_rank() else here:  # each node speaks of its own wiring
+        print(f"Warning: {warning}", file=sys.stderr, flush=True)
+    warnings = *model.warnings, *here, *scale_warnings(model, job), *_runtime_warnings(runtime, provision)
     return _announced(
         Setup(
             message, runtime.name, model.nodes, model.ranks, provision.source, provision.folder, env, warnings
@@ -142,7 +146,7 @@ def _message(cluster: Cluster, runtime: Runtime, provision: Provision, kept: Seq
 
 
 def _runtime_warnings(runtime: Runtime, provision: Provision) -> list[str]:
-    warnings = runtime.caveats(provision.tables) + (runtime.problems(os.environ) if _is_first_rank() else [])
+    warnings = [*provision.warnings, *(runtime.problems(os.environ) if _is_first_rank() else [])]
     distributed = sys.modules.get("torch.distributed")
     has_group = distributed and distributed.is_available() and distributed.is_initialized()
     if has_group and not runtime.plans_itself:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from synth.kinds import Kind
-from synth.table import MAX_BYTES, Request, Table, usual_placement
+from synth.table import MAX_BYTES, Request, Table, TunerRow, usual_placement
 from synth.units import ELEMENT_BYTES
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class Runtime(typing.Protocol):
     plans_itself: bool = False
     """It looks up its plans in the job, when they are first needed, and not in the bundle's table."""
     file_names: Sequence[str] = ()
-    """The keys of `files`."""
+    """The keys of `files` and `libraries`."""
     max_plans: int | None = None
     max_plan_bytes: int = MAX_BYTES
     max_scratch_bytes: int | None = None
@@ -69,9 +69,27 @@ class Runtime(typing.Protocol):
     def environment(self, table: Table, folder: Path, plans: Sequence[str]) -> dict[str, str]:
         """All that puts the bundle in `folder` in effect, given any of its tables and its plan files."""
 
-    def files(self, cluster: Cluster, tables: Sequence[Table]) -> dict[str, str]:
+    def withheld(self, environ: Mapping[str, str]) -> dict[str, str]:
+        """Those of its variables that would do harm on this machine, each with the reason."""
+        return {}
+
+    def files(self, cluster: Cluster, rows: Sequence[TunerRow]) -> dict[str, str]:
         """What else it reads from a bundle: texts in which `#` begins a comment."""
         return {}
+
+    def libraries(self, cache_folder: Path) -> dict[str, Path]:
+        """What it loads from a bundle, by name. They are compiled for this machine, unless cached."""
+        return {}
+
+    def own_plans(
+        self, cluster: Cluster, tables: Sequence[Table], environ: Mapping[str, str]
+    ) -> tuple[list[bytes], list[str]]:
+        """The installed library's plans that stay in effect only if the bundle has them too, and warnings."""
+        return [], []
+
+    def displaces(self, cluster: Cluster) -> str | None:
+        """A sentence on what it would put out of effect there. If any, use it only where it is asked for."""
+        return None
 
     def check_folder(self, folder: Path) -> None:
         """Refuse a folder that its variables cannot name."""
@@ -93,11 +111,10 @@ class Runtime(typing.Protocol):
 
 
 def queue_pair_settings(table: Table) -> dict[str, str]:
-    """For a runtime that sends through NCCL."""
-    if table.nodes == 1:
+    """For a runtime that sends through NCCL. Exporting the default would override a site's nccl.conf."""
+    if table.queue_pairs == 1:
         return {}
-    split = {"NCCL_IB_SPLIT_DATA_ON_QPS": "1"} if table.queue_pairs > 1 else {}
-    return {"NCCL_IB_QPS_PER_CONNECTION": str(table.queue_pairs), **split}
+    return {"NCCL_IB_QPS_PER_CONNECTION": str(table.queue_pairs), "NCCL_IB_SPLIT_DATA_ON_QPS": "1"}
 
 
 def planned_kinds(tables: Sequence[Table]) -> set[Kind]:

@@ -93,6 +93,10 @@ class Target(typing.Protocol[Program]):
     def read(self, file: PlanFile) -> Program:
         """Raises `LoaderError` if the file is well formed, but the runtime would refuse or misread it."""
 
+    def channels(self, program: Program) -> int | None:
+        """How many of an NCCL communicator's it needs, if it runs on those. The program may be faulty."""
+        return None
+
     def caveats(self, cluster: Cluster, program: Program, size_bytes: int) -> list[str]:
         """What to know beside its price at this size."""
         return []

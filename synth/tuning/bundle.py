@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from synth.arrays import Ints
 from synth.errors import InputError
 from synth.files import StrPath
 from synth.importers import loading
@@ -16,10 +17,12 @@ from synth.kinds import Kind
 from synth.table import STOCK, Request, Table, parse_effort, tuned_kinds
 from synth.targets.registry import runtime_for
 from synth.targets.runtime import Runtime
+from synth.topology.assembly import listed_gpus
 from synth.topology.model import Cluster
 from synth.tuning import contents, folders, scripts
 from synth.tuning.measured import Run, correction_of, read_runs
 from synth.tuning.tables import Supply
+from synth.tuning.tuner_rows import common_groups, tuner_rows
 from synth.tuning.workers import Workers
 from synth.units import parse_dtype
 
@@ -53,6 +56,7 @@ def tune(
     dtype: object = "float16",
     effort: str = "normal",
     measured: StrPath | Iterable[StrPath] = (),
+    groups: Iterable[str | Iterable[int]] | None = None,
     time_limit: float | None = None,
     executor: Executor | None = None,
     progress: Progress | None = None,
@@ -61,6 +65,7 @@ def tune(
 
     A plan is kept only at sizes where it beats the stock library by more than 10%. `measured` names
     nccl-tests logs, whose timings overrule predictions. `time_limit` is in seconds for each collective.
+    `groups` has the ranks of each communicator that NCCL's tuner should serve; by default, the usual ones.
     The work goes to `executor`, or else to this machine's cores; the result is the same.
     """
     kinds = tuned_kinds(collectives)
@@ -70,22 +75,44 @@ def tune(
     folder = _folder(output, runtime)
     options = parse_dtype(dtype), parse_effort(effort)
     supply = Supply(model, workers=Workers(executor, progress), time_limit_s=time_limit)
+    others = _checked_groups(model, groups) if runtime is stock else ()
+    libraries = contents.compile_libraries(runtime)
     with folders.drafting(folder) as draft:
-        warnings = *model.warnings, *_inspect(folder, runtime)
+        warnings = [*model.warnings, *_inspect(folder, runtime)]
         tables = contents.loadable(_tables(supply, runtime.requests(kinds, *options), runs))
-        rows = contents.add_plans(draft, model, tables, supply.workers)
-        env = runtime.environment(tables[0], folder, [row["file"] for row in rows if row["file"]])
+        rows, of_plans = contents.add_plans(draft, model, tables, supply.workers)
+        plans = [row["file"] for row in rows if row["file"]]
+        # env.sh overrides the user's NCCL_ variables, so those of this shell do not count.
+        environ = {name: value for name, value in os.environ.items() if not name.startswith("NCCL_")}
+        env, withheld = contents.variables(runtime, tables[0], folder, plans, environ)
         check = _add_scripts(draft, tables, env)
-        for_stock = stock.requests(stock.kinds, *options)
         stock_runs = [run for run in runs if runtime is stock or not run.tuned]
-        contents.add_files(draft, supply.cluster, _tables(supply, for_stock, stock_runs))
-        if runtime is not stock:
-            contents.add_files(draft, model, tables)
+        for_stock = [kind for kind in stock.kinds if kind in kinds or runtime is not stock]
+        for_tuner = tuner_rows(
+            model, _tables(supply, stock.requests(for_stock, *options), stock_runs), others
+        )
+        for each in dict.fromkeys((stock, runtime)):
+            contents.add_files(draft, each, model, for_tuner)
+        for name, content in libraries.items():
+            draft.add(name, content)
         contents.add_table(draft, tables[0], rows, cluster=model.name, check=check)
-        own = [path for path in folders.plan_files(folder) if folders.is_own_plan(path)]
-        texts = map(folder.joinpath, (*_TEXT_FILES, *stock.file_names))
-        draft.publish(own + [path for path in texts if folders.is_marked(path)])
-    return Bundle(folder, runtime.name, tuple(rows), env, check, (*warnings, *runtime.caveats(tables)))
+        draft.publish(own_files(folder))
+    warnings += [*of_plans, *withheld, *runtime.caveats(tables)]
+    warnings += contents.tuner_warnings(runtime, model, for_tuner) if runtime is stock else []
+    return Bundle(folder, runtime.name, tuple(rows), env, check, tuple(warnings))
+
+
+def own_files(folder: Path) -> list[Path]:
+    """What a new bundle makes obsolete. A cluster file stays, as the user may be tuning from it."""
+    texts = map(folder.joinpath, (*_TEXT_FILES, *runtime_for(STOCK).file_names))
+    return [*filter(folders.is_own_plan, folders.plan_files(folder)), *filter(folders.is_marked, texts)]
+
+
+def _checked_groups(cluster: Cluster, groups: Iterable[str | Iterable[int]] | None) -> Iterable[Ints]:
+    if groups is None:
+        return common_groups(cluster)
+    texts = [groups] if isinstance(groups, str) else groups
+    return [listed_gpus(g if isinstance(g, str) else ",".join(map(str, g)), cluster.ranks) for g in texts]
 
 
 def _folder(output: StrPath, runtime: Runtime) -> Path:
@@ -108,7 +135,7 @@ def _runs(
 
 def _tables(supply: Supply, requests: Sequence[Request], runs: Sequence[Run]) -> list[Table]:
     """The predicted tables, swept again where there are timings. Those are not cached."""
-    predicted, _ = supply.tables(requests)
+    predicted = supply.tables(requests)[0] if requests else []
     timed = [table for table in predicted if any(run.log.kind is table.request.collective for run in runs)]
     corrections = {table.request: correction_of(table, runs) for table in timed}
     corrected = {table.request: table for table in supply.solve(list(corrections), corrections)}

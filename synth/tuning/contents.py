@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from synth.table import Row, Table, usual_placement
+from synth.compiling import CompilerError
+from synth.errors import InputError
+from synth.table import Row, Table, TunerRow, usual_placement
 from synth.targets.registry import runtime_for
+from synth.targets.runtime import Runtime
 from synth.topology.model import Cluster
+from synth.tuning.cache import spare_cache, users_cache
 from synth.tuning.folders import MARK, Draft
 from synth.tuning.recipes import Recipe, expand
 from synth.tuning.workers import Workers
@@ -24,6 +30,7 @@ TABLE_FILE = "table.json"
 ListedRow = dict[str, Any]
 """A row as `table.json` lists it."""
 
+_COMPILED = "compiled"
 _RARE_PLACEMENT_WEIGHT = 0.25
 _UNSERVED_SPEEDUP = 1e6  # where the stock library cannot run
 
@@ -40,16 +47,26 @@ def loadable(tables: Sequence[Table]) -> list[Table]:
     ]
 
 
-def add_plans(draft: Draft, cluster: Cluster, tables: Sequence[Table], workers: Workers) -> list[ListedRow]:
-    """Expand and verify every plan. Returns all rows, each with its file if it has one."""
+def add_plans(
+    draft: Draft, cluster: Cluster, tables: Sequence[Table], workers: Workers
+) -> tuple[list[ListedRow], list[str]]:
+    """Expand and verify every plan. Returns all rows, each with its file if it has one, and the warnings."""
+    runtime = runtime_for(tables[0].request.target)
     recipes = [Recipe.of(table, row) for table in tables for row in table.rows if row.schedule]
-    contents = workers.map("Writing and verifying plans", partial(expand, cluster), recipes)
-    files = [draft.add_plan(r.request, r.row, content) for r, content in zip(recipes, contents, strict=True)]
-    if (runtime := runtime_for(tables[0].request.target)).scans_folder:
-        (draft.folder / runtime.plan_folder).mkdir(exist_ok=True)
-    return [
-        _listed(table, row, files.pop(0) if row.schedule else None) for table in tables for row in table.rows
-    ]
+    expanded = workers.map("Writing and verifying plans", partial(expand, cluster), recipes)
+    own_plans, warnings = runtime.own_plans(cluster, tables, os.environ)
+    files = []
+    for recipe, (content, of_plan) in zip(recipes, expanded, strict=True):
+        files.append(draft.add_plan(runtime.name, _label(recipe), content))
+        warnings += [warning for warning in of_plan if warning not in warnings]
+    for content in own_plans:
+        draft.add_plan(runtime.name, f"{runtime.name}-own", content)
+    if runtime.scans_folder:
+        draft.add_folder(runtime.plan_folder)
+    if recipes and cluster.routing == "pinned":
+        warnings.append("A bundle pins no routes. Its predictions assume that connections are spread evenly.")
+    rows = [_listed(t, row, files.pop(0) if row.schedule else None) for t in tables for row in t.rows]
+    return rows, warnings
 
 
 def add_table(draft: Draft, table: Table, rows: Sequence[ListedRow], **more: object) -> None:
@@ -68,10 +85,42 @@ def add_table(draft: Draft, table: Table, rows: Sequence[ListedRow], **more: obj
     draft.add(TABLE_FILE, json.dumps(document, indent=2).encode() + b"\n")
 
 
-def add_files(draft: Draft, cluster: Cluster, tables: Sequence[Table]) -> None:
-    """What the tables' runtime reads besides plans."""
-    for name, text in runtime_for(tables[0].request.target).files(cluster, tables).items():
+def add_files(draft: Draft, runtime: Runtime, cluster: Cluster, rows: Sequence[TunerRow] = ()) -> None:
+    """The texts that the runtime reads besides plans."""
+    for name, text in runtime.files(cluster, rows).items():
         draft.add(name, f"# {MARK}\n{text}".encode())
+
+
+def compile_libraries(runtime: Runtime) -> dict[str, bytes]:
+    """By their names in a bundle. Call it before any long work: it refuses if there is no compiler."""
+    try:
+        paths = runtime.libraries(users_cache().folder / _COMPILED)
+    except CompilerError:
+        raise
+    except InputError:  # the cache is read-only or full
+        paths = runtime.libraries(spare_cache().folder / _COMPILED)
+    return {name: path.read_bytes() + MARK.encode() for name, path in paths.items()}
+
+
+def variables(
+    runtime: Runtime, table: Table, folder: Path, plans: Sequence[str], environ: Mapping[str, str]
+) -> tuple[dict[str, str], list[str]]:
+    """Those that put the bundle in effect and do no harm here, and a warning for each that would."""
+    wanted = runtime.environment(table, folder, plans)
+    withheld = {name: reason for name, reason in runtime.withheld(environ).items() if name in wanted}
+    env = {name: value for name, value in wanted.items() if name not in withheld}
+    return env, [f"{name}={wanted[name]} is not set: {reason}." for name, reason in withheld.items()]
+
+
+def tuner_warnings(runtime: Runtime, cluster: Cluster, rows: Sequence[TunerRow]) -> list[str]:
+    """For a bundle that turns the tuner on."""
+    useless = "Nothing is predicted to beat NCCL's own choices here: leave the plugin off."
+    return [warning for warning in (runtime.displaces(cluster), None if rows else useless) if warning]
+
+
+def _label(recipe: Recipe) -> str:
+    placement = "in-place" if recipe.request.in_place else "out-of-place"
+    return f"{recipe.request.collective}-{placement}-{recipe.row.min_bytes:011}"
 
 
 def _listed(table: Table, row: Row, file: str | None) -> ListedRow:

@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
+import fcntl
 import hashlib
 import os
 import re
 import shutil
-import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Container, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from synth.errors import InputError
-from synth.table import Request, Row
 from synth.targets.registry import runtime_for, runtimes
+from synth.tuning import switching
 
 MARK = "Written by synth tune, which replaces it at each run."
-"""Stands at the top of every file that is no plan. A plan's name ends in the checksum of its content."""
+"""Begins every text file that is no plan, and ends a library. A plan's name ends in its checksum."""
 
 DRAFT_PREFIX = ".draft-"
 _NAME_DIGITS = 12
-_PLAN_NAME = re.compile(rf"[a-z]+-(in|out-of)-place-[0-9]+-[0-9a-f]{{{_NAME_DIGITS}}}\.[a-z]+")
+_PLAN_NAME = re.compile(rf"[a-z]+-(?:(?:in|out-of)-place-[0-9]+|own)-[0-9a-f]{{{_NAME_DIGITS}}}\.[a-z]+")
+_DRAFTED_BEFORE = ("table.json", "env.sh", "check.sh", "nccl_tuner.conf", "cluster.toml")
+"""What the drafts of the first release held besides plans."""
 
 
 @dataclass(frozen=True)
@@ -30,51 +32,114 @@ class Draft:
 
     folder: Path
     aside: Path
+    is_shared: bool
     checksums: dict[str, str] = field(default_factory=dict)  # by path within the folder
 
     def add(self, name: str, content: bytes) -> None:
-        with (self.aside / Path(name).name).open("wb") as stream:
+        path = self.aside / switching.NEW / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as stream:
             stream.write(content)
             stream.flush()
             os.fsync(stream.fileno())
         self.checksums[name] = hashlib.sha256(content).hexdigest()
 
-    def add_plan(self, request: Request, row: Row, content: bytes) -> str:
+    def add_folder(self, name: Path) -> None:
+        (self.aside / switching.NEW / name).mkdir(parents=True, exist_ok=True)
+
+    def add_plan(self, target: str, label: str, content: bytes) -> str:
         """Returns its path within the folder."""
-        placement = "in-place" if request.in_place else "out-of-place"
         ending = hashlib.sha256(content).hexdigest()[:_NAME_DIGITS]
-        stem = f"{request.collective}-{placement}-{row.min_bytes:011}-{ending}"
-        name = (runtime_for(request.target).plan_file or "{}").format(stem)
+        name = (runtime_for(target).plan_file or "{}").format(f"{label}-{ending}")
         self.add(name, content)
         return name
 
     def publish(self, obsolete: Iterable[Path]) -> None:
-        """Old plans go first: if this is cut short, ranges are missing, but none overlap."""
-        for path in obsolete:
-            if path.relative_to(self.folder).as_posix() not in self.checksums:
-                path.unlink(missing_ok=True)
+        """Put the draft in place and remove `obsolete`, as one step. All else in the folder stays."""
+        new, gone = self.aside / switching.NEW, {path.relative_to(self.folder) for path in obsolete}
+        names = {path.parts[0] for path in gone} | {path.name for path in new.iterdir()}
+        if not self.is_shared:
+            for name in names:
+                self._keep_others(name, gone | set(map(Path, self.checksums)))
+            if switching.switch(self.folder, self.aside, names):
+                return
+        for path in gone - set(map(Path, self.checksums)):  # first, so that no ranges ever overlap
+            (self.folder / path).unlink(missing_ok=True)
+        for path in filter(Path.is_dir, new.iterdir()):
+            (self.folder / path.name).mkdir(exist_ok=True)
         for name in self.checksums:
-            (self.folder / name).parent.mkdir(exist_ok=True)
-            (self.aside / Path(name).name).replace(self.folder / name)
+            (new / name).replace(self.folder / name)
+
+    def _keep_others(self, name: str, ours: Container[Path]) -> None:
+        """A folder of plans is switched whole, so the new one gets all that is not ours in the old."""
+        if (self.folder / name).is_symlink():
+            raise InputError(f"{self.folder / name} is a link, which would be replaced. Move it.")
+        if (self.folder / name).is_dir():
+            shutil.copytree(
+                self.folder / name,
+                self.aside / switching.NEW / name,
+                symlinks=True,
+                ignore=lambda at, names: [n for n in names if Path(at, n).relative_to(self.folder) in ours],
+                copy_function=switching.link_or_copy,
+                dirs_exist_ok=True,
+            )
 
 
 @contextmanager
-def drafting(folder: Path) -> Iterator[Draft]:
-    aside, is_new = None, not os.path.lexists(folder)
+def drafting(folder: Path, *, is_shared: bool = False) -> Iterator[Draft]:
+    """Wait for any other writer of the folder, clear away what killed ones have left, and begin a draft.
+
+    In a shared folder all writers have the same bytes and may work at once, so it is filled file by file.
+    """
+    is_new = not os.path.lexists(folder)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        aside = tempfile.mkdtemp(prefix=DRAFT_PREFIX, dir=folder)
-        yield Draft(folder, Path(aside))
+        with ExitStack() as stack:
+            folder.mkdir(parents=True, exist_ok=True)
+            if not is_shared:
+                stack.enter_context(_turn(folder))
+                clear_drafts(folder)
+            aside = folder / f"{DRAFT_PREFIX}{os.urandom(4).hex()}"
+            aside.mkdir()
+            stack.callback(_discard, folder, aside)
+            yield Draft(folder, aside, is_shared)
     except OSError as error:
         raise UnwritableError(
             f"Cannot write to {folder}: {str(error.strerror or error).lower()}. Choose a writable folder."
         ) from error
     finally:
-        if aside:
-            shutil.rmtree(aside, ignore_errors=True)
         with suppress(OSError):
             if is_new:
                 folder.rmdir()  # only if nothing was published
+
+
+def clear_drafts(folder: Path) -> None:
+    """Only while nobody else writes. A folder with a like name and other contents is someone else's."""
+    for aside in sorted(folder.glob(f"{DRAFT_PREFIX}*")):
+        if aside.is_dir() and not aside.is_symlink():
+            others = (path for path in aside.iterdir() if not is_named_like_own(path))
+            if all(path.name in (*switching.PARTS, *_DRAFTED_BEFORE) for path in others):
+                _discard(folder, aside)
+
+
+def _discard(folder: Path, aside: Path) -> None:
+    if (aside / switching.CURRENT).exists():
+        switching.settle(folder, aside)
+        (aside / switching.CURRENT).unlink()
+    shutil.rmtree(aside, ignore_errors=True)
+
+
+@contextmanager
+def _turn(folder: Path) -> Iterator[None]:
+    """The folder itself is locked, so that no lock file is left in it."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # a file system without locks
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked worker may still have it open
+        os.close(descriptor)
 
 
 class UnwritableError(InputError):
@@ -113,6 +178,7 @@ def is_marked(path: Path) -> bool:
         if path.is_symlink() or not path.is_file():
             return False
         with path.open("rb") as stream:
-            return MARK.encode() in stream.read(200)
+            head = stream.read(200)
+            return MARK.encode() in (stream.read()[-200:] if path.suffix == ".so" else head)
     except OSError:
         return False

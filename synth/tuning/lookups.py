@@ -185,4 +185,4 @@ def _shipped_plan_file(shelf: shipped.Shelf, table: Table, row: Row) -> bytes:
 def _plan_file(cluster: Cluster, table: Table, row: Row) -> bytes:
     from synth.tuning.recipes import Recipe, expand
 
-    return expand(cluster, Recipe.of(table, row))
+    return expand(cluster, Recipe.of(table, row))[0]

@@ -30,8 +30,8 @@ class Recipe:
         return Recipe(table.request, row, table.schedules[row.schedule])
 
 
-def expand(cluster: Cluster, recipe: Recipe) -> bytes:
-    """The plan file, which declares the row's range and is verified over all of it."""
+def expand(cluster: Cluster, recipe: Recipe) -> tuple[bytes, list[str]]:
+    """The plan file, which declares the row's range and is verified over all of it, and its warnings."""
     request, row = recipe.request, recipe.row
     unit_bytes = row.multiple_of_elements * ELEMENT_BYTES[request.dtype]
     call = Call(
@@ -45,11 +45,12 @@ def expand(cluster: Cluster, recipe: Recipe) -> bytes:
     )
     schedule = from_document(recipe.schedule)
     compiled = target_for(request.target).compile(cluster, schedule, call, row.lowering)
-    if faults := [finding for finding in compiled.verify() if not finding.warning]:
+    findings = compiled.verify()
+    if faults := [finding for finding in findings if not finding.warning]:
         raise VerificationError(
             f"The tuned {request.collective} from {format_size(row.min_bytes)} fails its check "
             f"({faults[0]}). This is a bug in synth: report it, and set SYNTH_DISABLE=1 meanwhile."
         )
     stream = io.BytesIO()
     compiled.write(stream)
-    return stream.getvalue()
+    return stream.getvalue(), [finding.message[0].upper() + finding.message[1:] for finding in findings]

@@ -17,7 +17,7 @@ from synth.tuning.measured import Correction, factors
 QUEUE_PAIRS = (1, 2, 4, 8, 16)
 
 _QUEUE_PAIR_GAIN = 0.02  # what doubling them must save, over all sizes: the term is uncalibrated
-_ROW_GAIN = 0.02
+ROW_GAIN = 0.02
 
 
 def best_queue_pairs(cluster: Cluster) -> int:
@@ -46,10 +46,7 @@ def stock_us(cluster: Cluster, kind: Kind, sizes: Ints, queue_pairs: int) -> Flo
 def stock_rows(
     cluster: Cluster, request: Request, queue_pairs: int, correction: Correction
 ) -> tuple[Row, ...]:
-    """Another algorithm or protocol where one clearly wins, and elsewhere NCCL's own choice by name.
-
-    The tuner plugin needs a row for every call, so it cannot leave the choice to NCCL.
-    """
+    """Another algorithm or protocol where one clearly wins, and elsewhere NCCL's own choice by name."""
     kind, sizes = request.collective, size_grid(request)
     predicted_us = stock_us(cluster, kind, sizes, queue_pairs)
     baseline_us = predicted_us * factors(correction.stock, sizes)
@@ -61,12 +58,11 @@ def stock_rows(
         [Row(stock_algorithm=name, protocol=protocol.value) for name, protocol in options.pairs],
         [],
     )
-    for index, (name, protocol) in enumerate(options.pairs):
-        curve = stock_curve(cluster, kind, algorithm=name, protocol=protocol, queue_pairs=queue_pairs)
-        assert curve is not None
-        time_us = curve.time_us(sizes) * factors(correction.tuned or correction.stock, sizes)
+    for index, pair in enumerate(options.pairs):
+        time_us = options.only(pair).curve(cluster).time_us(sizes)
+        time_us *= factors(correction.tuned or correction.stock, sizes)
         others.append(Candidate(rows[index], np.where((own == index)[:, None], np.inf, time_us)))
-    chosen = choose(others, baseline_us, _ROW_GAIN)
+    chosen = choose(others, baseline_us, ROW_GAIN)
     candidates = others + [Candidate(row, baseline_us) for row in rows]
     return rows_of(request, candidates, np.where(chosen == STOCK_RUNS, len(rows) + own, chosen), baseline_us)
 

@@ -101,9 +101,9 @@ def test_the_users_variables_are_kept_and_our_own_are_replaced():
     assert os.environ["MSCCL_ALGO_DIR"] == "/theirs"
     assert "MSCCL_ALGO_DIR" in setup.message and "in effect" not in setup.message
     init(target="torch")
-    assert "NCCL_MSCCL_ENABLE" not in os.environ
     assert synth.cluster(json.loads(os.environ["SYNTH_TORCH"])["spec"]).ranks == 2
     assert Path(init(target="nccl").env["NCCL_TUNER_CONFIG_FILE"]).is_file()
+    assert "SYNTH_TORCH" not in os.environ
 
 
 def test_what_a_cluster_file_assumes_is_repeated(run, tmp_path):
@@ -154,7 +154,7 @@ def test_after_a_process_is_killed_while_it_writes():
     script = (
         "import os, synth; from synth.tuning.folders import Draft;"
         "Draft.add = lambda draft, name, content: "
-        "((draft.aside / 'half').write_bytes(content[:99]), os.kill(os.getpid(), 9));"
+        "((draft.aside / 'new').write_bytes(content[:99]), os.kill(os.getpid(), 9));"
         f"synth.init('ndv4', **{QUICK})"
     )
     assert subprocess.run([sys.executable, "-c", script], timeout=300).returncode == -signal.SIGKILL
@@ -198,11 +198,11 @@ def test_sixteen_ranks_under_torchrun_get_the_same_bytes_and_one_solves(tmp_path
 
 
 def test_run_becomes_the_command():
-    script = 'printf "%s|" "$NCCL_TUNER_PLUGIN" "$@"; exit 7'
+    script = 'printf "%s|" "${NCCL_TUNER_PLUGIN##*/}" "$@"; exit 7'
     command = [sys.executable, "-m", "synth", "run", "ndv4", "--target", "nccl"]
     command += ["--", "sh", "-c", script, "sh", "--", "a $b"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert (done.returncode, done.stdout) == (7, "example|--|a $b|")
+    assert (done.returncode, done.stdout) == (7, "libnccl-tuner-synth.so|--|a $b|")
     assert "Applied config for" in done.stderr
 
 

@@ -109,3 +109,13 @@ def test_published_plans_hang_where_real_gpus_did(corpus, name, finishes_mib):
     assert f"from {2 * finishes_mib} MiB" in synth.verify(file, target="rccl").faults[0]
     assert synth.verify(file, target="rccl", size=finishes_mib << 20)
     assert not synth.verify(file, target="rccl", size=finishes_mib << 21)
+
+
+def test_a_plan_with_too_many_channels_is_faulty(run, tmp_path):
+    plan = synth.plan("ndv4", "allgather", "64MB", algorithm="ring", effort="low")
+    plan.write(tmp_path / "a.xml")
+    for most, status in ((plan.channels, 0), (plan.channels - 1, 1)):
+        result = run("verify", tmp_path / "a.xml", "--max-channels", most, "--json")
+        assert (result.exit_code, json.loads(result.stdout)[0]["channels"]) == (status, plan.channels)
+    assert "NCCL_MAX_NCHANNELS" in synth.verify(plan, max_channels=1).faults[0]
+    assert run("verify", tmp_path / "a.xml", "--max-channels", 0).exit_code == 2

@@ -85,7 +85,7 @@ def test_a_runtime_conforms(tmp_path, cluster, name):
     assert (request.target, runtime.selects(table, SIZE)) == (name, True)
     assert runtime.settings(table).items() <= environment.items()
     assert any(str(tmp_path) in value for value in environment.values())
-    assert set(runtime.files(cluster, [table])) == set(runtime.file_names)
+    assert {*runtime.files(cluster, []), *runtime.libraries(tmp_path)} == set(runtime.file_names)
     assert bool(runtime.plan_file) == bool(REGISTRY[name].target)
 
 

@@ -160,30 +160,6 @@ def test_measured_timings_overrule_predictions(run, tmp_path):
     assert "b.log was measured on 8 ranks" in result.stderr
 
 
-def test_the_tuner_file_avoids_the_plugins_traps(tmp_path):
-    bundle = synth.tune("ndv5", output=tmp_path, nodes=2, target="nccl")
-    assert bundle.env["NCCL_TUNER_CONFIG_FILE"] == str(tmp_path / "nccl_tuner.conf")
-    assert (tmp_path / "env.sh").read_text().count("NCCL_IB_QPS_PER_CONNECTION") == 1
-    assert not (tmp_path / "plans").exists()
-    lines = (tmp_path / "nccl_tuner.conf").read_text().splitlines()
-    assert max(map(len, lines)) < 255
-    rows = [line.split(",") for line in lines if not line.startswith("#")]
-    assert {row[3] for row in rows} <= {"ring", "tree", "nvls", "nvls_tree", "pat"}
-    assert {row[4] for row in rows} <= {"ll", "ll128", "simple"}
-    assert {row[5] for row in rows} == {"0"}
-    kinds = {"allgather", "reducescatter", "allreduce", "broadcast", "reduce"}
-    assert {row[0] for row in rows} == kinds
-    for kind in kinds:
-        *earlier, last = [row for row in rows if row[0] == kind]
-        assert last[1:] == ["0", str(2**63 - 1), "ring", "simple", "0", "-1", "-1"]
-        own = [row for row in earlier if row[6:] == ["2", "16"]]
-        assert [int(row[1]) for row in own] == [0, *(int(row[2]) + 1 for row in own)][:-1]
-    changed = [row for row in bundle.rows if row["time_us"] != row["baseline_us"]]
-    assert all(row["time_us"] < 0.9001 * row["baseline_us"] for row in changed)
-    useless = synth.tune("ndv5", "alltoall", output=tmp_path, nodes=2, target="nccl")
-    assert any("leave the plugin off" in warning for warning in useless.warnings)
-
-
 def test_a_torch_bundle_names_a_file_of_the_same_cluster(tmp_path):
     bundle = tune(tmp_path, target="torch")
     spec = json.loads(bundle.env["SYNTH_TORCH"])["spec"]

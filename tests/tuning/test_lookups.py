@@ -193,7 +193,7 @@ def test_stored_tables_still_open_and_expand():
     shelf = msgspec.json.decode((STORED / "tables-1.json").read_bytes(), type=shipped.Shelf)
     assert_sound(shelf.tables[0])
     table = cache.Cache(STORED / "cache-1").get("table", Table)
-    assert expand(synth.cluster("ndv4"), Recipe.of(table, table.rows[0])).startswith(b"<algo ")
+    assert expand(synth.cluster("ndv4"), Recipe.of(table, table.rows[0]))[0].startswith(b"<algo ")
 
 
 REGENERATE = "Run `make tables`."

@@ -93,6 +93,9 @@ class XmlTarget(Target[Program]):
     def read(self, file: PlanFile) -> Program:
         return parse_program(file.content, file.path, self.name)
 
+    def channels(self, program: Program) -> int | None:
+        return program.channels
+
     def caveats(self, cluster: Cluster, program: Program, size_bytes: int) -> list[str]:
         caveats = []
         if not program.min_bytes <= size_bytes <= (program.max_bytes or size_bytes):

@@ -4,25 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 from synth.compiling import shared_library
-from synth.kinds import Kind
+from synth.table import TunerRow
 
 SOURCE = Path(__file__).with_name("tuner.c")
-UNBOUNDED = (1 << 63) - 1
-
-
-class TunerRow(NamedTuple):
-    """What NCCL should run from `min_bytes` to `max_bytes`, both included, on communicators of one shape."""
-
-    collective: Kind
-    min_bytes: int
-    max_bytes: int
-    algorithm: str
-    protocol: str
-    nodes: int  # as NCCL counts them: a scale-up domain is one
-    ranks: int
 
 
 def compiled(folder: Path) -> Path:

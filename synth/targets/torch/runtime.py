@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from synth.kinds import Kind
-from synth.table import ANY_DTYPE, Request, Table
+from synth.table import ANY_DTYPE, Request, Table, TunerRow
 from synth.targets.runtime import Runtime, queue_pair_settings
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class TorchRuntime(Runtime):
         options = {"spec": str(folder / CLUSTER_FILE), "effort": table.request.effort}
         return self.settings(table) | {"SYNTH_TORCH": json.dumps(options)}
 
-    def files(self, cluster: Cluster, tables: Sequence[Table]) -> dict[str, str]:
+    def files(self, cluster: Cluster, rows: Sequence[TunerRow]) -> dict[str, str]:
         from synth.topology.documents import format_description
 
         return {CLUSTER_FILE: format_description(cluster.description)}

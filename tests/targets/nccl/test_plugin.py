@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 from synth.kinds import Kind
+from synth.table import UNBOUNDED, TunerRow
 from synth.targets.nccl import plugin
-from synth.targets.nccl.plugin import UNBOUNDED, TunerRow, table_text
+from synth.targets.nccl.plugin import table_text
 from tests.targets.nccl.helpers import COLLECTIVES, COSTS, VERSIONS, WARN, Communicator
 
 STORED = Path(__file__).parents[2] / "stored"
