@@ -13,15 +13,13 @@ from synth.arrays import Ints
 from synth.errors import InfeasibleError, LimitError, SynthError
 from synth.jobs.hosts import Ordering, by_host, outer_levels
 from synth.jobs.model import Call, Job
-from synth.jobs.options import OWN_CHOICE, Option, Price, Siblings, Workshop
+from synth.jobs.options import LEAST_GAIN, OWN_CHOICE, PLAN_GAIN, Option, Price, Siblings, Workshop
 from synth.jobs.settings import Setting, settings_for
 from synth.jobs.sharing import Load
 from synth.kinds import TUNED_KINDS
 from synth.topology.model import Cluster
 from synth.units import format_size
 
-PLAN_GAIN = 1.1  # over the stock library, as in a bundle of `synth tune`
-LEAST_GAIN = 1.02  # of a tuner row, a setting or another order
 MAX_PLANNED_CALLS = {"low": 16, "normal": 48, "high": 1024}
 
 
@@ -109,10 +107,8 @@ class Arrangement:
             may_gain = call.collective in TUNED_KINDS and budget > 0
             if own_us == math.inf or (may_gain and siblings.bound_us(kind) * size_bytes * PLAN_GAIN < own_us):
                 budget -= 1
-                tried += [
-                    (option, PLAN_GAIN)
-                    for option in siblings.plan_options(kind, size_bytes, call.dtype, load)
-                ]
+                plans = siblings.plan_options(kind, size_bytes, call.dtype, load, own_us / PLAN_GAIN)
+                tried += [(option, PLAN_GAIN) for option in plans]
             best_us = own_us
             for option, gain in tried:
                 with suppress(LimitError):

@@ -11,9 +11,10 @@ import numpy as np
 
 from synth.arrays import Floats, group_rows
 from synth.errors import InfeasibleError, LimitError
-from synth.jobs.arrangement import LEAST_GAIN, Arrangement
+from synth.jobs.arrangement import Arrangement
 from synth.jobs.flows import Flows
 from synth.jobs.hosts import by_host, packed, ranks_by_host
+from synth.jobs.options import LEAST_GAIN
 from synth.jobs.sharing import ALONE, Load, Traffic
 from synth.solve.choice.pinning import Pinning, pin_connections
 from synth.topology.model import LinkKind

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -24,6 +25,8 @@ from synth.solve.bound import bound
 from synth.topology.model import Cluster
 from synth.units import ELEMENT_BYTES
 
+PLAN_GAIN = 1.1  # over the stock library, as in a bundle of `synth tune`
+LEAST_GAIN = 1.02  # of a tuner row, a setting or another order
 MAX_SHAPES = {"low": 8, "normal": 24, "high": 256}
 """That are priced and planned for one call, at each effort."""
 
@@ -171,37 +174,36 @@ class Siblings:
         pairs = [library.pairs if library else () for library in libraries]
         return [Option(pair) for pair in pairs[0] if all(pair in own for own in pairs)]
 
-    def plan_options(self, kind: Kind, size_bytes: int, dtype: str, load: Load) -> Iterator[Option]:
-        """For each target: plans made as if each group were alone, and plans made for the shared links."""
+    def plan_options(
+        self, kind: Kind, size_bytes: int, dtype: str, load: Load, under_us: float = math.inf
+    ) -> Iterator[Option]:
+        """For each target: plans made as if each group were alone and, if sharing slows them, others.
+
+        A target has none if some group would take `under_us` even alone.
+        """
         for target in self.workshop.targets if self.priced is self.shapes else ():
-            with suppress(SynthError):  # the target has no plan for such a group or size
-                yield (
-                    alone := self._planned(
-                        dict.fromkeys(self.shapes, Crowding()), kind, size_bytes, dtype, target
-                    )
-                )
-                assert alone.traffic
-                for each in dict.fromkeys([ALONE, load]):
-                    crowded = {
-                        shape: alone.traffic.crowding(shape, each, of_plan=True).rounded()
-                        for shape in self.shapes
-                    }
-                    if any(crowding.factors for crowding in crowded.values()):
-                        yield self._planned(crowded, kind, size_bytes, dtype, target)
-
-    def _planned(
-        self, crowded: dict[Shape, Crowding], kind: Kind, size_bytes: int, dtype: str, target: str
-    ) -> Option:
-        plans = {
-            shape: self.workshop.plan(shape, own, kind, size_bytes, dtype, target)
-            for shape, own in crowded.items()
-        }
-
-        def flows() -> Flows:
-            groups = self.borrowing[0]
-            return Flows.join(
-                planned_flows(p._compiled.schedule, groups, shape.rows) for shape, p in plans.items()
+            made_for = partial(
+                self.workshop.plan, kind=kind, size_bytes=size_bytes, dtype=dtype, target=target
             )
+            alone = (
+                self.workshop.plan_curve(each, made_for(each, Crowding()), Crowding()) for each in self.shapes
+            )
+            with suppress(SynthError):  # it has no plan for such a group or size
+                if all(curve.time_us(size_bytes) < under_us for curve in alone):
+                    yield (first := self._planned({each: made_for(each, Crowding()) for each in self.shapes}))
+                    for own in dict.fromkeys([ALONE, load]):
+                        price = self.price(first, kind, size_bytes, own)
+                        if price and price.time_us > price.alone_us * LEAST_GAIN:
+                            crowded = (
+                                price.traffic.crowding(each, own, of_plan=True) for each in self.shapes
+                            )
+                            pairs = zip(self.shapes, crowded, strict=True)
+                            yield self._planned({each: made_for(each, by.rounded()) for each, by in pairs})
+
+    def _planned(self, plans: dict[Shape, Plan]) -> Option:
+        def flows() -> Flows:
+            parts = ((made._compiled.schedule, self.borrowing[0], each.rows) for each, made in plans.items())
+            return Flows.join(planned_flows(*part) for part in parts)
 
         traffic = self._traffic.setdefault(tuple(plans.values()), Traffic(self.cluster, self.shapes, flows))
         return Option(None, plans, traffic)

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from synth.arrays import Ints
-from synth.jobs.arrangement import LEAST_GAIN, Arrangement
+from synth.jobs.arrangement import Arrangement
 from synth.jobs.hosts import host_names
 from synth.jobs.joint import Fabric
 from synth.jobs.model import Call
-from synth.jobs.options import Option, Price
+from synth.jobs.options import LEAST_GAIN, Option, Price
 from synth.jobs.settings import required_action
 from synth.jobs.sharing import ALONE, Load
 from synth.table import STOCK
@@ -184,7 +184,8 @@ def _remedies(plan: JobPlan, start: Arrangement, end: Arrangement) -> Iterator[s
 
 def _findings(plan: JobPlan, end: Arrangement) -> Iterator[str]:
     if plan.time_us > plan.alone_us * LEAST_GAIN:
-        yield f"Other jobs make it take {plan.time_us / plan.alone_us:.2f}x as long as on an idle fabric."
+        choose = " Without their `hosts`, synth would try to keep the jobs apart." * bool(end.job.hosts)
+        yield f"Other jobs make it take {plan.time_us / plan.alone_us:.2f}x as long as alone.{choose}"
     lenders = {a: b for call in end.job.calls for a, b in end.siblings(call).borrowing[1].items()}
     names = [
         f"{end.cluster.rank_name(a)} that of {end.cluster.rank_name(b)}" for a, b in sorted(lenders.items())

@@ -6,6 +6,7 @@ import random
 import pytest
 
 import synth
+from synth.importers.traces import profiler
 from tests.importers.helpers import mutated
 from tests.jobs.helpers import loaded, saved, summary
 
@@ -228,3 +229,19 @@ def test_the_public_dumps_of_megatron(corpus):
     groups = {(each.collective, *group) for each in job.calls for group in each.groups.tolist()}
     assert job.ranks == 16 and "Nothing marks the steps" in job.assumptions[0]
     assert {("reducescatter", 0, 1), ("alltoallv", 0, 1, 2, 3), ("sendrecv", 4, 8)} <= groups
+
+
+@pytest.mark.parametrize("piece", [2000, 3001, 7777])
+def test_a_long_profile_reads_the_same_in_pieces(tmp_path, monkeypatch, piece):
+    decoys = [event('a "}, {" b', "cpu_op", 1, listed=[{"a": 1}, {"b": "}, {"}])] * 9
+    events = [each for own in PROFILE["traceEvents"] for each in (own, *decoys)]
+    document = {
+        "traceEvents": events,
+        "devices": [{"id": 0}] * 500,
+        "distributedInfo": PROFILE["distributedInfo"],
+    }
+    whole = loaded(saved(tmp_path / "t.json", document))
+    monkeypatch.setattr(profiler, "_PIECE", piece)
+    assert len(list(profiler._pieces(tmp_path / "t.json"))) > 1
+    cut = loaded(tmp_path / "t.json")
+    assert (cut.ranks, summary(cut), cut.overlap) == (8, {("allgather", 4, 64): 2}, whole.overlap)

@@ -1,4 +1,4 @@
-"""Traces of PyTorch's profiler, read one event at a time."""
+"""Traces of PyTorch's profiler, read a few megabytes at a time."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ import re
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from types import SimpleNamespace
+from contextlib import suppress
 from typing import Any
 
-import ijson
+import msgspec
 import numpy as np
 
 from synth import files
@@ -21,69 +21,105 @@ from synth.kinds import Kind
 from synth.topology.schema import MAX_GPUS
 from synth.units import ELEMENT_BYTES
 
-_Event = dict[str, Any]
+_Arguments = dict[str, Any]
 
+_PIECE = 1 << 22  # characters
+_MAX_PIECE = 1 << 26
+_BETWEEN_OBJECTS = re.compile(r"\}\s*,(?=\s*\{)")
 _STEP_MARKS = "ProfilerStep#", "Optimizer.step#"
 _OWN_KERNELS = re.compile(r"(?!c10d|_c10d)\w+::\w*(all_?reduce|all_?gather|reduce_?scatter|all_?to_?all)\w*")
 
 
+class _Event(msgspec.Struct, gc=False):
+    ph: str = ""
+    cat: str = ""
+    name: str = ""
+    ts: float = 0.0
+    dur: float = 0.0
+    args: msgspec.Raw = msgspec.Raw(b"{}")
+
+
+class _Document(msgspec.Struct, rename="camel"):
+    trace_events: list[_Event] = []
+    distributed_info: _Arguments = {}
+
+
+_decode = msgspec.json.Decoder(_Document, strict=False).decode
+
+
 def read_profile(path: StrPath) -> Trace:
-    try:
-        reader = _Reader(next(_items(path, "distributedInfo"), {}))
-        for event in _items(path, "traceEvents.item"):
-            if event.get("ph") == "X":
+    reader = _Reader()
+    for document in _pieces(path):
+        reader.learn(document.distributed_info)
+        for event in document.trace_events:
+            if event.ph == "X" and event.cat not in (
+                "python_function",
+                "cuda_runtime",
+                "gpu_user_annotation",
+            ):
                 reader.add(event)
-    except ijson.JSONError as error:
-        raise ValueError(str(error).partition("\n")[0]) from error
     return reader.trace()
 
 
-def _items(path: StrPath, prefix: str) -> Iterator[Any]:
-    with files.streaming(path) as text:
-        yield from ijson.items(SimpleNamespace(read=lambda n: text.read(n).encode()), prefix, use_float=True)
+def _pieces(path: StrPath) -> Iterator[_Document]:
+    """The file as short documents, cut between events. A cut anywhere else leaves no valid JSON."""
+    with files.streaming(path) as stream:
+        text = stream.read(_PIECE)
+        while more := stream.read(_PIECE):
+            for cut in reversed(list(_BETWEEN_OBJECTS.finditer(text, len(text) - _PIECE // 16))[-8:]):
+                with suppress(msgspec.DecodeError):
+                    document = _decode(text[: cut.start()] + "}]}")
+                    text = '{"traceEvents": [' + text[cut.end() :]
+                    yield document
+                    break
+            if len(text := text + more) > _MAX_PIECE:
+                break
+        yield _decode(text)
 
 
 class _Reader:
     """A call shows as a CPU operator and as a kernel. Old traces, and gloo's, have only an annotation."""
 
-    def __init__(self, info: dict[str, Any]) -> None:
-        rank, world_size = (int(info[key]) if key in info else None for key in ("rank", "world_size"))
-        self._trace = Trace(rank, world_size)
-        self._groups = {
-            g.get("pg_name"): calls.ranks_listed(g.get("ranks")) for g in info.get("pg_config", ())
-        }
+    def __init__(self) -> None:
+        self._trace = Trace()
+        self._groups: dict[object, tuple[int, ...] | None] = {}
         self._starts: dict[str, dict[Signature, list[float]]] = defaultdict(lambda: defaultdict(list))
         self._marks: dict[str, list[tuple[float, float]]] = defaultdict(list)
         self._busy = {False: array("d"), True: array("d")}  # starts and ends, by whether a kernel is NCCL's
         self._group_sizes: dict[tuple[str, int], int] = {}  # by collective and input elements
         self._bypassing: Counter[str] = Counter()
 
+    def learn(self, info: _Arguments) -> None:
+        if "world_size" in info:
+            self._trace.rank, self._trace.world_size = int(info.get("rank", 0)), int(info["world_size"])
+        for group in info.get("pg_config", ()):
+            self._groups[group.get("pg_name")] = calls.ranks_listed(group.get("ranks"))
+
     def add(self, event: _Event) -> None:
-        category, name = str(event.get("cat")).lower(), str(event.get("name"))
-        if category in ("python_function", "cuda_runtime", "gpu_user_annotation"):
+        name, start, is_kernel = event.name, event.ts, event.cat in ("kernel", "Kernel")
+        if is_kernel:
+            self._busy["nccl" in name[:40].lower()].extend((start, start + event.dur))
+        elif name.startswith("aten::"):
             return
-        arguments, start = event.get("args", {}), float(event["ts"])
-        duration = float(event.get("dur", 0))
-        if category == "kernel":
-            self._busy["nccl" in name[:40].lower()].extend((start, start + duration))
-        if "Collective name" in arguments:
-            if call := self._described(arguments):
-                self._starts["kernel" if category == "kernel" else "operator"][call].append(start)
-                if category == "kernel" and 0 < duration < np.inf:
-                    self._trace.times_us[call].append(duration)
+        if b'"Collective name"' in bytes(event.args):
+            if call := self._described(msgspec.json.decode(event.args)):
+                self._starts["kernel" if is_kernel else "operator"][call].append(start)
+                if is_kernel and 0 < event.dur < np.inf:
+                    self._trace.times_us[call].append(event.dur)
         elif name.startswith(("nccl:", "gloo:")):
-            if call := _annotated(name, arguments):
+            if call := _annotated(name, msgspec.json.decode(event.args)):
                 self._starts["annotation"][call].append(start)
         elif name.startswith(_STEP_MARKS):
-            self._marks[name[: name.index("#") + 1]].append((start, start + duration))
-        elif name in ("c10d::_allgather_base_", "c10d::_reduce_scatter_base_") and "Input Dims" in arguments:
-            counts = [calls.elements([shape]) for shape in arguments["Input Dims"][:2]]
-            key = str(calls.collective_named(name)), counts[1]
-            self._group_sizes[key] = max(counts) // max(min(counts), 1)
-        elif not name.startswith("aten::") and _OWN_KERNELS.fullmatch(name):
+            self._marks[name[: name.index("#") + 1]].append((start, start + event.dur))
+        elif name in ("c10d::_allgather_base_", "c10d::_reduce_scatter_base_"):
+            if shapes := msgspec.json.decode(event.args).get("Input Dims"):
+                counts = [calls.elements([shape]) for shape in shapes[:2]]
+                key = str(calls.collective_named(name)), counts[1]
+                self._group_sizes[key] = max(counts) // max(min(counts), 1)
+        elif _OWN_KERNELS.fullmatch(name):
             self._bypassing[name] += 1
 
-    def _described(self, arguments: _Event) -> Signature | None:
+    def _described(self, arguments: _Arguments) -> Signature | None:
         if not (collective := calls.collective_named(arguments["Collective name"])):
             return None
         size, members = int(arguments["Group size"]), self._members(arguments)
@@ -98,7 +134,7 @@ class _Reader:
             call._replace(collective=Kind.ALLTOALLV.value) if is_uneven and collective == "alltoall" else call
         )
 
-    def _members(self, arguments: _Event) -> tuple[int, ...] | None:
+    def _members(self, arguments: _Arguments) -> tuple[int, ...] | None:
         size, listed = int(arguments["Group size"]), calls.ranks_listed(arguments.get("Process Group Ranks"))
         first, stride = (int(arguments.get(f"Global rank {key}", -1)) for key in ("start", "stride"))
         name = arguments.get("Process Group Name")
@@ -145,7 +181,7 @@ class _Reader:
         return steps
 
 
-def _annotated(name: str, arguments: _Event) -> Signature | None:
+def _annotated(name: str, arguments: _Arguments) -> Signature | None:
     if not (collective := calls.collective_named(name)) or not arguments.get("Input Dims"):
         return None
     count, dtype = calls.elements(arguments["Input Dims"]), arguments["Input type"][0]
