@@ -30,12 +30,15 @@ def run_once(hosts, transfers, slices):
     for number in range(len(transfers)):
         start_if_ready(number)
     while comms:
-        ended = simgrid.Comm.wait_any(comms)
-        del comms[ended]
-        number = numbers.pop(ended)
-        arrived[number], is_busy[number] = arrived[number] + 1, False
-        for each in (number, *later[number]):
-            start_if_ready(each)
+        simgrid.Comm.wait_any(comms)
+        ended = [number for number, comm in zip(numbers, comms, strict=True) if not comm.remaining]
+        for number in ended:
+            comms.pop(place := numbers.index(number)).wait()
+            del numbers[place]
+            arrived[number], is_busy[number] = arrived[number] + 1, False
+        for number in ended:
+            for each in (number, *later[number]):
+                start_if_ready(each)
 
 
 def main():

@@ -87,7 +87,7 @@ def errors(seed, count, folder):
     synth.export(cluster, folder / "platform.xml")
     given = json.dumps([transfers(job) for job in jobs.jobs])
     replayed = subprocess.run(
-        [*REPLAY, folder / "platform.xml"], input=given, stdout=subprocess.PIPE, text=True, check=True
+        [*REPLAY, folder / "platform.xml"], input=given, capture_output=True, text=True, check=True
     )
     prices = [job.prices(load)[0] for job, load in zip(jobs.jobs, jobs.loads, strict=True)]
     return [

@@ -32,7 +32,14 @@ class Shape:
         """As the first of the groups sees it. Its links have the numbers of the whole cluster's."""
         if np.array_equal(self._members, np.arange(self._whole.ranks)):
             return self._whole
-        return loading.cluster(self._whole, ranks=self._whole.gpu_of_rank[self._members].tolist())
+        try:
+            return loading.cluster(self._whole, ranks=self._whole.gpu_of_rank[self._members].tolist())
+        except TopologyError as error:
+            names = ", ".join(self._whole.rank_name(rank) for rank in self._members[:4].tolist())
+            raise TopologyError(
+                f"The group of {names}{'...' * (len(self._members) > 4)} is split: only its members "
+                "relay, and their links do not join them all. Change the layout, or add links."
+            ) from error
 
 
 def shapes_of(cluster: Cluster, groups: Ints) -> list[Shape]:

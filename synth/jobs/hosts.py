@@ -75,7 +75,7 @@ def packed(cluster: Cluster, is_free: Bools, count: int) -> Ints:
     """So many of the free hosts, in as few pods and leaves as can be, and sound if there are enough such."""
     first = ranks_by_host(cluster)[:, 0]
     links, size = cluster.links, len(cluster.machine.node.names)
-    gbs = np.bincount(links.tail // size, links.nominal_gbs)[: len(first)]
+    gbs = np.bincount(links.tail // size, links.nominal_gbs, len(first))[: len(first)]
     is_sound = is_free & (gbs >= np.median(gbs) * (1 - 1e-9))
     pool, chosen = np.flatnonzero(is_sound if is_sound.sum() >= count else is_free), []
     for level in reversed(outer_levels(cluster)):
