@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from synth.costmodel.outline import DIRECT_KINDS
 from synth.costmodel.stock import stock_curve
 from synth.errors import InfeasibleError
 from synth.kinds import Kind
@@ -44,7 +45,7 @@ def stock_advice(cluster: Cluster, kind: Kind, size_bytes: int, root: int = 0) -
         return round(times_us[remedy] * cluster.ranks / remedy.cluster.ranks, 6)
 
     advice = []
-    if needed := required(cluster):
+    if kind not in DIRECT_KINDS and (needed := required(cluster)):
         advice.append(
             f"{library} would pair NICs on rails that are not joined, and fail. "
             f"Its predicted time assumes that you {needed.action}."

@@ -46,7 +46,9 @@ def remedies(cluster: Cluster) -> list[Remedy]:
 def required(cluster: Cluster) -> Remedy | None:
     """Without this, the library would pair NICs whose rails are not joined. Its price assumes it."""
     channels = channels_of(cluster, domain_of_rank(cluster))
-    if not (channels and channels.needs_rails_off and cluster.node.network in _VERBS_NETWORKS):
+    if not (channels and channels.needs_rails_off and channels.sender.size):
+        return None
+    if cluster.node.network not in _VERBS_NETWORKS:
         return None
     off = ~np.isin(np.arange(cluster.machine.node.rails), cluster.rail_of_rank[channels.sender])
     setting, variables = _setting(cluster, {"*": off})

@@ -64,6 +64,7 @@ def test_separate_rails_need_the_rail_off_on_all_nodes():
     assert "turn off rail 3 on all nodes, with NCCL_IB_HCA=^=mlx5_3 (" in advice(slow)[0]
     assert all(set(remedy.variables) <= {"*"} for remedy in remedies(slow))
     assert re.match(r"NCCL would pair .* and fail\. .* turn off rail 3 on all nodes", advice(dead)[0])
+    assert advice(dead, Kind.ALLTOALL) == []
 
 
 def test_narrow_spines_favour_the_whole_rail():

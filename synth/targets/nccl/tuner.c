@@ -107,8 +107,10 @@ static int parse_table(char *text, Tuner *tuner) {
   Row row, **tail = &tuner->rows;
   int number = 0, unfinished = 0;
   if (!strncmp(text, "\xef\xbb\xbf", 3)) text += 3;
-  for (char *at = text; *at; at++)
+  for (char *at = text; *at; at++) {
     if (*at >= 'A' && *at <= 'Z') *at += 'a' - 'A';
+    if (*at == '\r' && at[1] != '\n') *at = '\n';
+  }
   for (char *line; (line = piece(&text, '\n')) && strcmp(line, FORMAT_1_CATCH_ALL);) {
     number++;
     if (!strcmp(line, OUR_FORMAT)) unfinished = 1;

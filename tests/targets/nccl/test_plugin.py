@@ -160,6 +160,8 @@ def test_a_table_from_an_editor_reads_the_same(library, table):
     expected = answers(library)
     table.write_text("\ufeff" + TEXT.upper().replace(",", " ,\t").replace("\n", "\r\n\r\n").rstrip())
     assert any(expected) and answers(library) == expected
+    table.write_text(TEXT.replace("\n", "\r"))
+    assert answers(library) == expected
 
 
 @every_version
