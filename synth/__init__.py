@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from synth.planner.result import Plan
     from synth.planner.verifying import Verdict, verify
     from synth.topology.model import Cluster
+    from synth.torch.bench import Measurement as Measurement
+    from synth.torch.bench import bench as bench
     from synth.tuning.bundle import Bundle, tune
     from synth.tuning.lookups import Config, lookup
 
@@ -43,6 +45,8 @@ _HOMES = {
     "Bundle": "synth.tuning.bundle",
     "lookup": "synth.tuning.lookups",
     "Config": "synth.tuning.lookups",
+    "bench": "synth.torch.bench",
+    "Measurement": "synth.torch.bench",
     "init": "synth.launch.setup",
     "Setup": "synth.launch.setup",
     "job": "synth.jobs.planning",
@@ -97,4 +101,4 @@ if not TYPE_CHECKING:
         return globals()[name]
 
     def __dir__() -> list[str]:
-        return [*__all__, "dsl", "torch", "__version__"]
+        return [*__all__, "Measurement", "bench", "dsl", "torch", "__version__"]

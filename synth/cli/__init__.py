@@ -19,6 +19,7 @@ _COMMANDS = {
     "frontier": ("frontiers", "Prove the best trade-offs of latency and bandwidth."),
     "tune": ("tuning", "Write a bundle of plans that covers every message size."),
     "lookup": ("lookups", "Show the tuned configuration for one size."),
+    "bench": ("benching", "Check and time plans beside torch's own collectives."),
     "run": ("running", "Run a job with the tuned plans in effect."),
     "job": ("jobs", "Predict a whole step's communication, and what it can gain."),
     "topology": ("topologies", "List, show, import and export clusters."),

@@ -18,6 +18,7 @@ from synth.units import format_size, format_time
 @options.nodes
 @options.fabric
 @options.ranks
+@options.hosts
 @options.target
 @options.dtype
 @options.placement

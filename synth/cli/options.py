@@ -36,6 +36,14 @@ fabric = click.option(
     "--fabric", metavar="KIND", help="rail-optimized, rail-only, fat-tree, dragonfly or dragonfly+."
 )
 ranks = click.option("--ranks", metavar="LIST", help="Use only these GPUs, such as 0-8 or 0,8,16.")
+hosts = click.option(
+    "--hosts",
+    metavar="LIST",
+    help="The job's hosts out of a larger cluster, in rank order, such as gpu-[05-08].",
+)
+launcher_nodes = click.option(
+    "--nodes", type=int, metavar="N", help="Number of nodes.  [default: the launcher's]"
+)
 ideal = click.option("--ideal", is_flag=True, help="Use data-sheet link rates, not fitted ones.")
 dtype = click.option("--dtype", default="float16", show_default=True, metavar="TYPE", help="Element type.")
 placement = click.option(

@@ -26,6 +26,7 @@ _STAGES_SHOWN = 12
 @options.nodes
 @options.fabric
 @options.ranks
+@options.hosts
 @options.plan_target()
 @options.dtype
 @options.placement
@@ -87,7 +88,7 @@ def command(
         import synth
         from synth.solve.choice.pinning import require_pinned
 
-        machine = synth.cluster(cluster, nodes=nodes, fabric=fabric, ranks=ranks)
+        machine = synth.cluster(cluster, nodes=nodes, fabric=fabric, ranks=ranks, hosts=request.pop("hosts"))
         if hints is not None:
             require_pinned(machine)
         plan = synth.plan(machine, collective, progress=report, **request)

@@ -10,6 +10,7 @@ import click
 
 from synth.cli import options, output
 from synth.errors import InputError
+from synth.targets.registry import REGISTRY
 
 
 class _WithCommand(click.Command):
@@ -25,10 +26,25 @@ class _WithCommand(click.Command):
 
 
 @click.command("run", cls=_WithCommand)
-@click.argument("cluster", default="auto")
-@click.option("--nodes", type=int, metavar="N", help="Number of nodes.  [default: the launcher's]")
+@click.argument("cluster", default="auto", metavar="[CLUSTER | BUNDLE]")
+@options.launcher_nodes
 @options.fabric
-@options.target
+@options.hosts
+@click.option(
+    "--target",
+    type=click.Choice(["auto", *REGISTRY], case_sensitive=False),
+    help="The runtime; auto uses what is installed.  [default: auto if NCCL loads no XML, else as in plan]",
+)
+@click.option("--force", is_flag=True, help="Serve every call that a plan can, with no comparison or trial.")
+@click.option("--trial/--no-trial", default=True, help="Without trials, predictions or the bundle decide.")
+@click.option(
+    "--intercept/--no-intercept",
+    default=True,
+    help="Without interception, only synth.torch's functions are served.",
+)
+@click.option(
+    "--record", type=click.Path(readable=False), metavar="FILE", help="At exit, write rank 0's calls here."
+)
 @options.dtype
 @options.effort
 @click.pass_context
@@ -39,7 +55,7 @@ def command(ctx: click.Context, /, cluster: str, **settings: Any) -> None:
 
     \b
     Example:
-      synth run ndv5 -- torchrun --nnodes 2 --nproc-per-node 8 train.py
+      synth run ndv5 --target auto -- torchrun --nnodes 2 --nproc-per-node 8 train.py
     """
     from synth.launch.commands import prepare
 

@@ -32,6 +32,7 @@ class _SpreadLogs(click.Command):
 @options.nodes
 @options.fabric
 @options.ranks
+@options.hosts
 @options.target
 @options.dtype
 @options.effort

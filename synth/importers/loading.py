@@ -17,6 +17,8 @@ from synth.topology import catalogue, grids
 from synth.topology.assembly import host_names, listed_gpus, node_numbers, node_of
 from synth.topology.documents import located, parse_description
 from synth.topology.documents import write_cluster_file as write_cluster_file
+from synth.topology.hostlists import expand_hosts
+from synth.topology.hosts import on_hosts
 from synth.topology.model import Cluster
 from synth.topology.model import build as build
 from synth.topology.schema import FABRICS, MAX_FILE_BYTES, MAX_GPUS, Description
@@ -31,12 +33,16 @@ def cluster(
     fabric: str | None = None,
     ranks: str | Iterable[int] | None = None,
     like: str | None = None,
+    hosts: str | Iterable[str] | None = None,
 ) -> Cluster:
     """The cluster with this catalogue name or alias, generated graph (`torus:4x4`) or file, or `auto`.
 
     `nodes` and `fabric` override what it says. `ranks` lists the GPUs that take part, in rank order.
-    `like` names the catalogue node that fills the gaps of another tool's description.
+    `like` names the catalogue node that fills the gaps of another tool's description. `hosts` picks a job's
+    nodes out of it, in rank order; `ranks` then counts among their GPUs.
     """
+    if hosts is not None:
+        return _of_hosts(cluster(spec, fabric=fabric, like=like), hosts, nodes, ranks)
     if isinstance(spec, Cluster):
         description = _overridden(spec.description, nodes, fabric, ranks)
         return spec if description == spec.description else build(description, spec.name)
@@ -64,6 +70,24 @@ def cluster(
         return build(_overridden(parse_description(text, path.parent), nodes, fabric, ranks), path.stem)
 
 
+def _of_hosts(
+    whole: Cluster, hosts: str | Iterable[str], nodes: int | None, ranks: str | Iterable[int] | None
+) -> Cluster:
+    names = expand_hosts(hosts if isinstance(hosts, str) else ",".join(map(str, hosts)), "hosts")
+    if nodes not in (None, len(names)):
+        raise InputError(f"There are {len(names)} hosts, not {nodes}. Leave out --nodes.")
+    part = on_hosts(whole, names)
+    if ranks is None:
+        return part
+    return cluster(part, ranks=part.gpu_of_rank[listed_gpus(_ranks_text(ranks), part.ranks)].tolist())
+
+
+def _ranks_text(ranks: str | Iterable[int]) -> str:
+    if not isinstance(ranks, Iterable):
+        raise InputError(f"Cannot read the ranks {ranks!r}. List the GPUs, as in '0-8' or [0, 8, 16].")
+    return ranks if isinstance(ranks, str) else ",".join(map(str, ranks))
+
+
 def _overridden(
     description: Description, nodes: int | None, fabric: str | None, ranks: str | Iterable[int] | None
 ) -> Description:
@@ -73,9 +97,7 @@ def _overridden(
         description = _with_nodes(description, nodes)
     if ranks is None:
         return description
-    if not isinstance(ranks, Iterable):
-        raise InputError(f"Cannot read the ranks {ranks!r}. List the GPUs, as in '0-8' or [0, 8, 16].")
-    text = ranks if isinstance(ranks, str) else ",".join(map(str, ranks))
+    text = _ranks_text(ranks)
     if nodes is not None:  # a custom fabric keeps its other nodes, which the ranks must not name
         listed_gpus(text, nodes * node_of(description).gpus)
     return replace(description, ranks=text)

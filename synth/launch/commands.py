@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import shutil
@@ -10,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from synth.errors import InputError
-from synth.launch.setup import set_up
-from synth.topology.launchers import Job
+from synth.launch.setup import Options, set_up
+from synth.topology.launchers import Job, hosts_of
 
 _TORCHRUN = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
+_FLAGS = ("standalone", "module", "no-python", "run-path", "use-env", "virtual-local-rank", "help")
 
 
 def prepare(command: Sequence[str], cluster: str, **options: Any) -> list[str]:
@@ -21,7 +23,10 @@ def prepare(command: Sequence[str], cluster: str, **options: Any) -> list[str]:
     if shutil.which(command[0]) is None:
         raise InputError(f"Cannot find the command {command[0]!r}. Check its name and the PATH.")
     job = _torchrun_job(command)
-    setup, launcher = set_up(job if job and job.nodes else None, cluster, **options), Path(command[0]).name
+    setup = set_up(
+        Options(cluster, command=tuple(command), coming=job if job and job.nodes else None, **options)
+    )
+    launcher = Path(command[0]).name
     if setup.path is None:
         return []
     if launcher in ("mpirun", "mpiexec", "srun"):
@@ -38,17 +43,36 @@ def prepare(command: Sequence[str], cluster: str, **options: Any) -> list[str]:
 
 def _torchrun_job(command: Sequence[str]) -> Job | None:
     """The job that a torchrun in the command will start. An elastic one has no number of nodes."""
-    start = next((at for at, word in enumerate(command) if Path(word).name in _TORCHRUN), None)
+    before_script = list(itertools.takewhile(lambda word: not word.endswith(".py"), command))
+    start = next((at for at, word in enumerate(before_script) if Path(word).name in _TORCHRUN), None)
     if start is None:
         return None
-    words = " ".join(command[start:])
-    nodes = _count(words, r"nn[a-z]*", os.environ.get("PET_NNODES", "1"))
-    per_node = _count(words, r"npr[a-z_-]*", os.environ.get("PET_NPROC_PER_NODE", ""))
-    return Job("torchrun", nodes and per_node and nodes * per_node, nodes, per_node, None)
+    given = _own_options(command[start + 1 :])
+    nodes = _count(given, "nnodes", os.environ.get("PET_NNODES", "1"))
+    per_node = _count(given, "nproc-per-node", os.environ.get("PET_NPROC_PER_NODE", ""))
+    return Job(
+        "torchrun",
+        nodes and per_node and nodes * per_node,
+        nodes,
+        per_node,
+        None,
+        hosts_of(nodes, os.environ),
+    )
 
 
-def _count(words: str, option: str, default: str) -> int | None:
-    """The value of an option, which torchrun lets people shorten; None if it is a range or a word."""
-    given = re.search(rf" --{option}[= ](\S+)", words)
-    number = re.fullmatch(r"([1-9][0-9]{0,8})(?::\1)?", given[1] if given else default)
+def _own_options(words: Sequence[str]) -> list[tuple[str, str]]:
+    """torchrun's, with their values. They end at the script, and what follows that is the script's."""
+    options, rest = [], iter(words)
+    while (word := next(rest, "")).startswith("-") and word != "--":
+        name, equals, value = word.partition("=")
+        name = name.lstrip("-").replace("_", "-")
+        is_flag = name == "m" or (word.startswith("--") and any(flag.startswith(name) for flag in _FLAGS))
+        options.append((name, value if equals or is_flag else next(rest, "")))
+    return options
+
+
+def _count(given: Sequence[tuple[str, str]], option: str, default: str) -> int | None:
+    """The last value of an option, which torchrun lets people shorten; None if it is a range or a word."""
+    values = [value for name, value in given if len(name) > 1 and option.startswith(name)]
+    number = re.fullmatch(r"([1-9][0-9]{0,8})(?::\1)?", values[-1] if values else default)
     return int(number[1]) if number else None

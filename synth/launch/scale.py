@@ -3,49 +3,84 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 
 import msgspec
 
 from synth.errors import InputError
 from synth.files import StrPath
 from synth.importers import loading
+from synth.topology.hostlists import compress_hosts
+from synth.topology.hosts import numbers_of_hosts
 from synth.topology.launchers import Job, job_from_environment
 from synth.topology.model import Cluster
-from synth.topology.schema import Description
+
+Hosts = str | Iterable[str] | None
 
 
-def job_cluster(spec: Cluster | StrPath, nodes: int | None, fabric: str | None, job: Job | None) -> Cluster:
+def job_cluster(
+    spec: Cluster | StrPath, nodes: int | None, fabric: str | None, job: Job | None, hosts: Hosts = None
+) -> Cluster:
     """Rests only on what all processes of the job have in common, so that all get the same plans."""
-    cluster = loading.cluster(spec, nodes=nodes, fabric=fabric)
-    described = cluster.description
     if isinstance(spec, str) and spec.lower() == "auto":
-        if isinstance(described.node, str):
-            return job_cluster(described.node, nodes, fabric, job)
-        if cluster.nodes > 1 or (job and (job.nodes or 1) > 1):
-            raise InputError(
-                "This machine is not in the catalogue, and nodes that each describe themselves may choose "
-                "different plans and hang. Name the cluster, or a file from `synth topology import`."
-            )
-        whole = msgspec.structs.replace(described, hosts=(), ranks=None)  # whichever GPUs this process sees
-        return _scaled(whole, nodes, fabric, job) if job else cluster
+        return _on_this_machine(nodes, fabric, job, hosts)
+    whole = loading.cluster(spec, fabric=fabric)
+    described = whole.description
+    if hosts is not None:
+        return _placed(loading.cluster(whole, nodes=nodes, hosts=hosts), job, may_shrink=not described.ranks)
+    if job and job.hosts and described.hosts and nodes in (None, job.nodes) and not _is_on(whole, job.hosts):
+        with suppress(InputError):  # `scale_warnings` then says so
+            return job_cluster(whole, nodes, None, job, job.hosts)
     if isinstance(spec, Cluster) or described.faults or described.hosts or described.ranks:
-        return cluster  # it speaks of particular nodes
-    return _scaled(spec, nodes, fabric, job) if job else cluster
+        cluster = loading.cluster(whole, nodes=nodes)  # it speaks of particular nodes
+        return cluster if described.ranks else _placed(cluster, job, may_shrink=not isinstance(spec, Cluster))
+    return _scaled(whole, nodes, job)
 
 
-def _scaled(spec: Description | StrPath, nodes: int | None, fabric: str | None, job: Job) -> Cluster:
-    cluster, ranks = loading.cluster(spec, nodes=nodes, fabric=fabric), _ranks(job)
-    per_node, is_whole_machine = cluster.node.gpus, not cluster.node.nics
-    fits_as_stated = cluster.description.nodes and ranks == cluster.ranks
-    if nodes is None and not is_whole_machine and not fits_as_stated:
-        nodes = max(job.nodes or 1, math.ceil((ranks or 1) / per_node))
-        cluster = loading.cluster(spec, nodes=nodes, fabric=fabric)
-    if not ranks or not job.ranks_per_node or job.nodes != (cluster.description.nodes or 1):
+def _on_this_machine(nodes: int | None, fabric: str | None, job: Job | None, hosts: Hosts) -> Cluster:
+    cluster = loading.cluster("auto", nodes=nodes, fabric=fabric)
+    described = cluster.description
+    if isinstance(described.node, str):
+        return job_cluster(described.node, nodes, fabric, job, hosts)
+    if cluster.nodes > 1 or (job and (job.nodes or 1) > 1):
+        raise InputError(
+            "This machine is not in the catalogue, and nodes that each describe themselves may choose "
+            "different plans and hang. Name the cluster, or a file from `synth topology import`."
+        )
+    whole = msgspec.structs.replace(described, hosts=(), ranks=None)  # whichever GPUs this process sees
+    return _scaled(loading.cluster(whole), nodes, job) if job else cluster
+
+
+def _scaled(whole: Cluster, nodes: int | None, job: Job | None) -> Cluster:
+    ranks, is_whole_machine = job and _ranks(job), not whole.node.nics
+    fits_as_stated = whole.description.nodes and ranks == whole.ranks
+    if job and nodes is None and not is_whole_machine and not fits_as_stated:
+        nodes = max(job.nodes or 1, math.ceil((ranks or 1) / whole.node.gpus))
+    return _placed(loading.cluster(whole, nodes=nodes), job, may_shrink=True)
+
+
+def _placed(cluster: Cluster, job: Job | None, may_shrink: bool) -> Cluster:
+    """With the ranks where the launcher starts them. Local rank i is taken to run on a node's GPU i."""
+    if not (job and (ranks := _ranks(job)) and (per_node := job.ranks_per_node)):
         return cluster
-    local = range(min(job.ranks_per_node, per_node))  # local rank i is taken to run on GPU i
-    used = [node * per_node + gpu for node in range(job.nodes) for gpu in local]
-    return loading.cluster(cluster, ranks=used) if len(used) < cluster.ranks else cluster
+    gpus_of_host: dict[int, list[int]] = {}
+    for gpu in cluster.gpu_of_rank.tolist():
+        gpus_of_host.setdefault(gpu // cluster.node.gpus, []).append(gpu)
+    hosts, plane = list(gpus_of_host.values()), job.plane or per_node
+    if (
+        len(hosts) != job.nodes
+        or min(map(len, hosts)) < per_node
+        or not (may_shrink or ranks == cluster.ranks)
+    ):
+        return cluster
+    used = [
+        gpu
+        for first in range(0, per_node, plane)
+        for gpus in hosts
+        for gpu in gpus[:per_node][first : first + plane]
+    ]
+    return cluster if used == cluster.gpu_of_rank.tolist() else loading.cluster(cluster, ranks=used)
 
 
 def require_counted_nodes(cluster: Cluster, environ: Mapping[str, str]) -> None:
@@ -62,15 +97,32 @@ def require_counted_nodes(cluster: Cluster, environ: Mapping[str, str]) -> None:
 
 
 def scale_warnings(cluster: Cluster, job: Job | None) -> list[str]:
+    warnings = size_warnings(cluster.ranks, cluster.nodes, job)
+    if job and job.hosts and cluster.description.hosts and not _is_on(cluster, job.hosts, in_any_order=True):
+        hosts, planned = (",".join(compress_hosts(names))[:200] for names in (job.hosts, cluster.hosts))
+        warnings.append(
+            f"The job runs on {hosts}, but the plans are for {planned}. Check the cluster's hosts."
+        )
+    return warnings
+
+
+def _is_on(cluster: Cluster, hosts: Sequence[str], in_any_order: bool = False) -> bool:
+    """Whether its ranks are on just these hosts. A cluster that lists its ranks has its own order."""
+    given = numbers_of_hosts(cluster.description, hosts) or []
+    own = list(dict.fromkeys(cluster.machine.host_of_rank.tolist()))
+    return sorted(given) == sorted(own) if in_any_order or cluster.description.ranks else given == own
+
+
+def size_warnings(planned: int, nodes: int, job: Job | None) -> list[str]:
     """A runtime matches a plan to a communicator by its number of ranks alone."""
-    ranks = job and (_ranks(job) or (job.nodes or 0) * -(-cluster.ranks // cluster.nodes))
-    if not ranks or ranks == cluster.ranks:
+    ranks = job and (_ranks(job) or (job.nodes or 0) * -(-planned // nodes))
+    if not ranks or ranks == planned:
         return []
-    if ranks < cluster.ranks:
-        return [f"The job has {ranks} ranks, so plans for {cluster.ranks} will never run. Check the nodes."]
+    if ranks < planned:
+        return [f"The job has {ranks} ranks, so plans for {planned} will never run. Check nodes or hosts."]
     return [
         f"The job has {ranks} ranks, so it may have other communicators of the same size as the cluster's "
-        f"{cluster.ranks}. The runtime would hand them the same plans, whichever GPUs they span."
+        f"{planned}. The runtime would hand them the same plans, whichever GPUs they span."
     ]
 
 

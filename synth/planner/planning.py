@@ -25,7 +25,7 @@ from synth.solve.choice.pinning import pin
 from synth.solve.sketch import Sketch, read_sketch
 from synth.solve.templates.baselines import BASELINES
 from synth.targets.call import Call
-from synth.targets.registry import FOR_UNEVEN, target_for
+from synth.targets.registry import ON_STOCK_TORCH, target_for
 from synth.targets.target import Compiled
 from synth.topology.model import Cluster
 from synth.units import ELEMENT_BYTES, parse_dtype, parse_size
@@ -42,6 +42,7 @@ def plan(
     nodes: int | None = None,
     fabric: str | None = None,
     ranks: str | Iterable[int] | None = None,
+    hosts: str | Iterable[str] | None = None,
     target: str | None = None,
     dtype: object = "float16",
     in_place: bool | None = None,
@@ -66,7 +67,10 @@ def plan(
     The arguments are the options of `synth plan`; `time_limit` is in seconds. The same arguments always
     give the same plan, unless the time limit or Ctrl-C ends the search: then it is the best so far.
     """
-    machine, kind = loading.cluster(cluster, nodes=nodes, fabric=fabric, ranks=ranks), Kind.parse(collective)
+    machine, kind = (
+        loading.cluster(cluster, nodes=nodes, fabric=fabric, ranks=ranks, hosts=hosts),
+        Kind.parse(collective),
+    )
     machine = machine.ideal() if ideal else machine
     max_scratch_bytes = None if max_scratch is None else parse_size(max_scratch, allow_zero=True)
     uneven: dict[str, Any] = {
@@ -77,7 +81,7 @@ def plan(
     if kind is Kind.ALLTOALLV:
         _refuse(kind, size=size, root=root, algorithm=algorithm, protocol=protocol, sketch=sketch)
         _refuse(kind, min_size=min_size, max_size=max_size, in_place=in_place or None)
-        uneven |= {"target": target_for(target or FOR_UNEVEN).name, "effort": Effort.named(effort).name}
+        uneven |= {"target": target_for(target or ON_STOCK_TORCH).name, "effort": Effort.named(effort).name}
         return plan_uneven(machine, combine=combine, max_scratch_bytes=max_scratch_bytes, **uneven)
     _refuse(kind, combine=combine or None, **uneven)
     call = Call(

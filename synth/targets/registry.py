@@ -37,8 +37,8 @@ REGISTRY = {
 }
 LINKS_ONLY = "schedule"
 """The target without any limit."""
-FOR_UNEVEN = "torch"
-"""The default for an uneven all-to-all."""
+ON_STOCK_TORCH = "torch"
+"""The target that needs nothing but PyTorch, and the default for an uneven all-to-all."""
 
 
 def parse_target(name: str | None, vendor: str = "nvidia") -> str:

@@ -94,6 +94,10 @@ class Runtime(typing.Protocol):
     def check_folder(self, folder: Path) -> None:
         """Refuse a folder that its variables cannot name."""
 
+    def is_installed(self, environ: Mapping[str, str]) -> bool | None:
+        """Whether this machine has it, and turned on. None if that cannot be told."""
+        return None
+
     def problems(self, environ: Mapping[str, str]) -> list[str]:
         """Why a bundle would not take effect on this machine, or not as it was verified."""
         return []

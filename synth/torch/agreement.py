@@ -1,20 +1,29 @@
-"""The few words that ranks exchange before a plan first runs, so that none goes on alone and hangs."""
+"""How a group's ranks confer, so that none goes on alone and hangs.
+
+They use the group's store, since the backend's own collectives may be what cannot run.
+"""
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator
+import time
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
-import torch
-import torch.distributed as dist
-from torch import Tensor
+import msgspec
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from synth.errors import SynthError, VerificationError
 
-_TEXT_BYTES = 512
-_FAILED = "failed: "
+_PART_BYTES = 4 << 20  # a TCPStore takes 8 MiB at once
+_LATE = b"late"
+
+
+class AbsenceError(SynthError):
+    """Some ranks did not come in time. Every rank raises it, those too once they come."""
 
 
 def digest(*parts: bytes) -> str:
@@ -28,81 +37,126 @@ class Claim:
     text: str = ""
 
 
-@dataclass(frozen=True)
-class Peers:
-    """A process group, as reached from one device."""
+class Conference:
+    """Rounds in which each rank says a word and the first one answers. All ranks hold the same rounds.
 
-    group: dist.ProcessGroup
-    device: torch.device  # where messages start and end
-    backend: str
+    The outcome of a round is whatever is written first, so a rank that gives up waiting decides for all.
+    """
 
-    @staticmethod
-    def of(group: dist.ProcessGroup, device: torch.device) -> Peers:
-        backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
-        backend = backends.get(device.type)
-        if backend is None:
-            raise SynthError(f"The process group has no backend for tensors on {device}. Move the tensors.")
-        return Peers(group, torch.device("cpu") if backend == "gloo" else device, backend)
+    def __init__(self, store: Store, rank: int, members: Sequence[int], timeout_s: float) -> None:
+        name = f"synth/{digest(msgspec.json.encode(members))}"
+        life = store.add(f"{name}/life{rank}", 1)  # a store outlives a restarted job, with all its keys
+        self._store: Any = PrefixStore(f"{name}/{life}", store)
+        self.rank, self.members, self.timeout_s = rank, members, timeout_s
+        self._round = 0
+        self._litter: list[str] = []
 
-    @property
-    def rank(self) -> int:
-        return self.group.rank()
+    def ask(
+        self,
+        word: Callable[[], object],
+        answer: Callable[[list[Any]], object],
+        patience_s: float | None = None,
+    ) -> Any:
+        """What the first rank makes of all words. Both are JSON's types, or become them.
 
-    @property
-    def ranks(self) -> int:
-        return self.group.size()
-
-    def gather(self, row: Tensor) -> Tensor:
-        """Every rank's row, on the host."""
-        rows = row.new_empty(self.ranks * len(row), device=self.device)
-        all_gather_single(rows, row.to(self.device), self.group)
-        return rows.cpu().view(self.ranks, -1)
-
-    def broadcast(self, content: bytes) -> bytes:
-        """What the group's first rank gave, which must not be empty."""
-        first = dist.get_global_rank(self.group, 0)
-        length = torch.tensor([len(content)], device=self.device)
-        dist.broadcast(length, first, self.group)
-        memory = _tensor(content.ljust(int(length))).to(self.device)
-        dist.broadcast(memory, first, self.group)
-        return memory.cpu().numpy().tobytes()
+        If either function fails, its rank raises that error, and the others one with its cause. Ranks wait
+        for each other for `patience_s`, and for the answer as long as the group's timeout.
+        """
+        try:
+            said = word()
+        except Exception as error:
+            self._round_of(None, str(error) or repr(error), answer, patience_s)
+            raise
+        verdict, content = self._round_of(said, None, answer, patience_s)
+        if verdict != "answer":
+            raise (VerificationError if verdict == "dissent" else SynthError)(content)
+        return content
 
     @contextmanager
-    def agreeing(self) -> Iterator[Claim]:
+    def agreeing(self, patience_s: float | None = None) -> Iterator[Claim]:
         """Local work that ends in an error on every rank if it fails on one, or if their claims differ."""
         claim = Claim()
         try:
             yield claim
         except Exception as error:
-            self._dissent(f"{_FAILED}{error}")
+            self._round_of(None, str(error) or repr(error), self.require_alike, patience_s)
             raise
-        if texts := self._dissent(claim.text):
-            raise self._error(texts)
+        self.ask(lambda: claim.text, self.require_alike, patience_s)
 
-    def _dissent(self, text: str) -> list[str]:
-        """Nothing if all ranks say the same, else what each says."""
-        digests = self.gather(torch.tensor([int(digest(text.encode()), 16)], device="cpu"))
-        if (digests == digests[0]).all():
-            return []
-        rows = self.gather(_tensor(text.encode()[:_TEXT_BYTES].ljust(_TEXT_BYTES)))
-        return [row.tobytes().decode(errors="replace").rstrip() for row in rows.numpy()]
+    def require_alike(self, claims: Sequence[str]) -> None:
+        for member, claim in zip(self.members, claims, strict=True):
+            if claim != claims[0]:
+                raise VerificationError(
+                    f"Ranks disagree, which would hang. Rank {self.members[0]}: {claims[0]}. Rank {member}: "
+                    f"{claim}. Give every rank the same call, cluster, plans and version of synth."
+                )
 
-    def _error(self, texts: list[str]) -> SynthError:
-        names = dist.get_process_group_ranks(self.group)
-        for name, text in zip(names, texts, strict=True):
-            if text.startswith(_FAILED):
-                return SynthError(f"No rank runs this collective, because rank {name} {text}")
-        other = next((rank for rank, text in enumerate(texts) if text != texts[0]), -1)
-        return VerificationError(
-            f"Ranks disagree, which would hang. Rank {names[0]}: {texts[0]}. Rank {names[other]}: "
-            f"{texts[other]}. Give every rank the same call, cluster, plans and version of synth."
-        )
+    def _round_of(
+        self,
+        word: object,
+        failure: str | None,
+        answer: Callable[[list[Any]], object],
+        patience_s: float | None,
+    ) -> tuple[str, Any]:
+        self._round += 1
+        words, count, roll, parts = (f"{self._round}/{name}" for name in ("words", "count", "roll", "parts"))
+        self._store.append(words, msgspec.json.encode((self.rank, word, failure)).decode() + "\n")
+        if self._store.add(count, 1) == len(self.members):
+            self._store.compare_set(roll, "", "all")
+        if self._outcome(roll, patience_s or self.timeout_s) == _LATE:
+            came = {rank for rank, _, _ in self._read(words)}
+            absent = [member for rank, member in enumerate(self.members) if rank not in came]
+            raise AbsenceError(
+                f"{f'Rank {absent[0]}' if absent else 'A rank'} did not come to confer in time. It may have "
+                "died, or run without synth. Start every rank alike."
+            )
+        own_error = None
+        if self.rank == 0:
+            reply, own_error = self._reply(self._read(words), answer)
+            self._publish(parts, reply, [words, count, roll, parts])
+        if (number := self._outcome(parts, self.timeout_s)) == _LATE:
+            raise AbsenceError(f"Rank {self.members[0]} gave no answer within the group's timeout. Raise it.")
+        if own_error:
+            raise own_error
+        content = b"".join(self._store.get(f"{parts}{part}") for part in range(int(number)))
+        return msgspec.json.decode(zlib.decompress(content), type=tuple[str, Any])
 
+    def _reply(
+        self, said: list[tuple[int, Any, str | None]], answer: Callable[[list[Any]], object]
+    ) -> tuple[bytes, Exception | None]:
+        for rank, _, failure in said:
+            if failure is not None:
+                return self._failed(rank, failure), None
+        try:
+            return msgspec.json.encode(("answer", answer([word for _, word, _ in said]))), None
+        except VerificationError as error:
+            return msgspec.json.encode(("dissent", str(error))), error
+        except Exception as error:
+            return self._failed(0, str(error) or repr(error)), error
 
-def _tensor(content: bytes) -> Tensor:
-    return torch.frombuffer(bytearray(content), dtype=torch.uint8)
+    def _failed(self, rank: int, cause: str) -> bytes:
+        return msgspec.json.encode(("failure", f"Rank {self.members[rank]} failed: {cause}"))
 
+    def _publish(self, key: str, reply: bytes, keys: list[str]) -> None:
+        """All ranks have come to this round, so they have read the last one, whose keys can go."""
+        packed = zlib.compress(reply, 1)
+        starts = range(0, len(packed), _PART_BYTES)
+        for part, start in enumerate(starts):
+            keys.append(f"{key}{part}")
+            self._store.set(keys[-1], packed[start : start + _PART_BYTES])
+        self._store.compare_set(key, "", str(len(starts)))
+        for old in self._litter:
+            self._store.delete_key(old)
+        self._litter = keys
 
-# Newer versions of torch have renamed these two, and warn of the old names.
-all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+    def _read(self, key: str) -> list[tuple[int, Any, str | None]]:
+        return sorted(msgspec.json.Decoder().decode_lines(self._store.get(key)))
+
+    def _outcome(self, key: str, patience_s: float) -> bytes:
+        """Polls, because a store's own wait keeps torch's watchdog threads from it."""
+        start, longest_s = time.monotonic(), max(0.02, len(self.members) / 5000)
+        while not self._store.check([key]):
+            if (waited_s := time.monotonic() - start) > patience_s:
+                return bytes(self._store.compare_set(key, "", _LATE.decode()))
+            time.sleep(min(1e-4 + waited_s / 4, longest_s))
+        return bytes(self._store.get(key))

@@ -1,10 +1,11 @@
-"""The collectives whose sizes every rank knows beforehand."""
+"""The functions for collectives whose sizes every rank knows beforehand."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -15,40 +16,81 @@ from synth.kinds import Kind
 from synth.planner.result import Plan
 from synth.schedule import Moves, Schedule
 from synth.schedule.stored import encode_schedule
-from synth.targets.torch.layout import Buffer
-from synth.torch.agreement import Peers, digest
-from synth.torch.choice import Choice, paced, tuned, without_cluster
+from synth.torch.agreement import digest
+from synth.torch.contest import Contest
+from synth.torch.executor import Replay
+from synth.torch.nomination import Nominator
+from synth.torch.peers import is_capturing
 from synth.torch.reduction import Reduction, name_of
-from synth.torch.session import Prepared, Session, announce, cluster_for, member_of, session_of
-from synth.torch.settings import Settings, current, resolve, schedule_of
+from synth.torch.session import Prepared, Session, member_of, session_of
+from synth.torch.settings import current, resolve, schedule_of
+from synth.torch.signature import Signature
+from synth.torch.stock import Splits, call_stock
+from synth.torch.tensors import is_plain
 
 Group = dist.ProcessGroup | None
 
+_Function = TypeVar("_Function")
 
+
+def untraced(function: _Function) -> _Function:
+    """torch.compile breaks its graph at a call of it."""
+    return torch.compiler.disable(function)  # type: ignore[no-untyped-call, no-any-return]
+
+
+@untraced
 def all_reduce(
     tensor: Tensor, op: Any = dist.ReduceOp.SUM, group: Group = None, async_op: bool = False
 ) -> dist.Work | None:
     """As `torch.distributed.all_reduce`. Every rank ends with the same bits."""
-    if tensor.is_sparse:
-        work: dist.Work | None = dist.all_reduce(tensor, op, group, async_op)
+    if not tensor.is_sparse:
+        return start(Kind.ALLREDUCE, tensor, tensor, op, group, async_op)
+    if (member := member_of(group)) is None:
+        return None
+    work = member.allreduce([tensor], op)
+    if async_op:
         return work
-    return start(Kind.ALLREDUCE, tensor, tensor, op, group, async_op)
+    work.wait()
+    return None
 
 
-def all_gather_into_tensor(
+@untraced
+def all_gather_single(
     output_tensor: Tensor, input_tensor: Tensor, group: Group = None, async_op: bool = False
 ) -> dist.Work | None:
-    """As `torch.distributed.all_gather_into_tensor`."""
+    """As `torch.distributed.all_gather_single`."""
     return start(Kind.ALLGATHER, output_tensor, input_tensor, None, group, async_op)
 
 
-def reduce_scatter_tensor(
+@untraced
+def reduce_scatter_single(
     output: Tensor, input: Tensor, op: Any = dist.ReduceOp.SUM, group: Group = None, async_op: bool = False
 ) -> dist.Work | None:
-    """As `torch.distributed.reduce_scatter_tensor`."""
+    """As `torch.distributed.reduce_scatter_single`."""
     return start(Kind.REDUCESCATTER, output, input, op, group, async_op)
 
 
+all_gather_into_tensor, reduce_scatter_tensor = all_gather_single, reduce_scatter_single
+
+
+@untraced
+def broadcast(
+    tensor: Tensor,
+    src: int | None = None,
+    group: Group = None,
+    async_op: bool = False,
+    group_src: int | None = None,
+) -> dist.Work | None:
+    """As `torch.distributed.broadcast`."""
+    if (member := member_of(group)) is None:
+        return None
+    if (src is None) == (group_src is None):
+        raise InputError("A broadcast needs one source. Give either `src` or `group_src`.")
+    root = dist.get_group_rank(member, src) if src is not None else group_src
+    return start(Kind.BROADCAST, tensor, tensor, None, member, async_op, root or 0)
+
+
+@untraced
 def run(
     plan: Plan | StrPath,
     output: Tensor,
@@ -65,64 +107,98 @@ def run(
 
 
 def start(
-    what: Kind | Plan | StrPath, output: Tensor, input: Tensor, op: Any, group: Group, async_op: bool
-) -> dist.Work | None:
-    """Run a collective or a given plan. Ranks confer only the first time that they make such a call."""
-    if (member := member_of(group)) is None:
-        return None
-    session, peers, settings = session_of(member), Peers.of(member, input.device), current()
-    shapes = tuple((tensor.numel(), tensor.dtype, tensor.device) for tensor in (output, input))
-    key = what, shapes, name_of(op), settings
-    prepared = session.once(key, lambda: _agree(session, peers, settings, what, output, input, op))
-    assert prepared is not None
-    reduction = Reduction.of(op, input.dtype, peers.ranks) if Kind(prepared.run.collective).reduces else None
-    return session.start(peers, prepared, output, input, reduction, async_op)
-
-
-@dataclass(frozen=True)
-class _Request:
-    kind: Kind
-    size_bytes: int
-    reduction: Reduction | None
-    schedule: Schedule | None  # if the caller names one
-
-
-def _agree(
-    session: Session,
-    peers: Peers,
-    unresolved: tuple[Settings, str],
     what: Kind | Plan | StrPath,
     output: Tensor,
     input: Tensor,
     op: Any,
-) -> Prepared:
-    with peers.agreeing() as claim:
-        settings = resolve(*unresolved)
-        request = _request(what, output, input, op, peers.ranks)
-        claim.text = f"{_describe(request, input)} ({settings.summary})"
-    content = b""
-    with peers.agreeing():
-        if peers.rank == 0:
-            content = _choose(request, settings, peers).encode()
-    content = peers.broadcast(content)
-    with peers.agreeing() as claim:
-        prepared = session.prepare(peers, request.kind, request.size_bytes, Choice.decode(content))
-        _require_room(prepared, output, input)
-        claim.text = f"plan {digest(content)}"
-    announce(prepared.run, peers)
-    return prepared
+    group: Group,
+    async_op: bool,
+    root: int = 0,
+) -> dist.Work | None:
+    """Run a collective or a given plan. Ranks confer only the first time that they make such a call."""
+    if (member := member_of(group)) is None:
+        return None
+    session = session_of(member, input.device)
+    key = (
+        what,
+        output.nbytes,
+        output.dtype,
+        output.device,
+        input.nbytes,
+        input.dtype,
+        name_of(op),
+        root,
+        current(),
+    )
+    if (agreed := session.memo.get(key)) is None or dist.get_debug_level() == dist.DebugLevel.DETAIL:  # type: ignore[attr-defined]
+        *agreed, is_final = _agree(session, what, output, input, op, root)
+        if is_final:
+            session.memo.keep(key, agreed)
+    signature, prepared, reduction = agreed
+    if reduction and reduction.name == "PREMUL_SUM":  # each call has a factor of its own
+        reduction = Reduction.of(op, input.dtype, session.peers.ranks)
+    return serve(session, signature, prepared, output, input, reduction, async_op)
 
 
-def _request(what: Kind | Plan | StrPath, output: Tensor, input: Tensor, op: Any, ranks: int) -> _Request:
-    if isinstance(what, Kind):
-        kind, schedule = what, None
-    else:
-        schedule = schedule_of(what)
-        kind = schedule.collective.kind
-        if schedule.collective.ranks != ranks:
-            raise InputError(
-                f"The plan is for {schedule.collective.ranks} ranks, not the group's {ranks}. Make another."
-            )
+def serve(
+    session: Session,
+    signature: Signature,
+    prepared: Prepared,
+    output: Tensor,
+    input: Tensor,
+    reduction: Reduction | None,
+    async_op: bool,
+    splits: Splits = ([], []),
+) -> dist.Work | None:
+    session.count(prepared)
+    if prepared.runner:
+        return session.run(prepared.runner, output, input, reduction, async_op)
+    worker, call = (
+        session.worker,
+        partial(call_stock, session.peers, signature, output, input, reduction, splits=splits),
+    )
+    if async_op and not (is_plain(output) and output.device.type == "cpu"):
+        return worker.submit(call, (output,), (input,), async_op, threaded=False)
+    with worker.before_stock(async_op):
+        return call(async_op)
+
+
+def _agree(
+    session: Session, what: Kind | Plan | StrPath, output: Tensor, input: Tensor, op: Any, root: int
+) -> tuple[Signature, Prepared, Reduction | None, bool]:
+    """Also tells whether the answer holds for later calls."""
+    peers = session.peers
+    with peers.conference.agreeing() as claim:
+        settings = resolve(*current())
+        schedule = None if isinstance(what, Kind) else _given(what, peers.ranks)
+        kind, root = (
+            (schedule.collective.kind, schedule.collective.root) if schedule else (Kind(str(what)), root)
+        )
+        signature = _signature(kind, root, output, input, peers.ranks)
+        reduction = Reduction.of(op, input.dtype, peers.ranks) if kind.reduces else None
+        claim.text = f"{_describe(signature, reduction, schedule)} ({settings.summary})"
+    if schedule is None and (peers.ranks == 1 or signature.size_bytes == 0):
+        schedule = Schedule.whole("local", Collective(kind, peers.ranks, root=root), Moves.join([]))
+    force = settings.force or bool(reduction and not reduction.is_built_into(peers.backend_name))
+    decision = Contest(
+        session, signature, settings, partial(Nominator.nominate, given=schedule, force=force)
+    ).decide()
+    with peers.conference.agreeing():
+        prepared = decision.prepare(session, signature, reduction)
+        _require_room(session, signature, prepared, output, input)
+    return signature, session.announce(signature, prepared), reduction, decision.is_final
+
+
+def _given(plan: Plan | StrPath, ranks: int) -> Schedule:
+    schedule = schedule_of(plan)
+    if schedule.collective.ranks != ranks:
+        raise InputError(
+            f"The plan is for {schedule.collective.ranks} ranks, not the group's {ranks}. Make another."
+        )
+    return schedule
+
+
+def _signature(kind: Kind, root: int, output: Tensor, input: Tensor, ranks: int) -> Signature:
     require_alike(output, input)
     if kind is Kind.ALLTOALL and (not input.dim() or len(input) % ranks):
         raise InputError(
@@ -130,8 +206,7 @@ def _request(what: Kind | Plan | StrPath, output: Tensor, input: Tensor, op: Any
         )
     shares = ranks if kind.shared_out and kind is not Kind.ALLTOALL else 1
     known = output if kind in (Kind.REDUCESCATTER, Kind.SCATTER, Kind.BROADCAST) else input
-    reduction = Reduction.of(op, input.dtype, ranks) if kind.reduces else None
-    return _Request(kind, known.nbytes * shares, reduction, schedule)
+    return Signature(kind, known.nbytes * shares, input.dtype, root)
 
 
 def require_alike(output: Tensor, input: Tensor) -> None:
@@ -142,39 +217,26 @@ def require_alike(output: Tensor, input: Tensor) -> None:
         )
 
 
-def _describe(request: _Request, input: Tensor) -> str:
-    size = "" if request.kind is Kind.ALLTOALLV else f" of {request.size_bytes} bytes"
-    operator = f" by {request.reduction.name}" if request.reduction else ""
-    plan = f" with plan {digest(encode_schedule(request.schedule))}" if request.schedule else ""
-    return f"{request.kind}{size} of {input.dtype}{operator}{plan}"
+def _describe(signature: Signature, reduction: Reduction | None, schedule: Schedule | None) -> str:
+    size = "" if signature.kind is Kind.ALLTOALLV else f" of {signature.size_bytes} bytes"
+    root = f" at root {signature.root}" * signature.kind.rooted
+    operator = f" by {reduction.name}" if reduction else ""
+    plan = f" with plan {digest(encode_schedule(schedule))}" if schedule else ""
+    return f"{signature.kind}{size} of {signature.dtype}{root}{operator}{plan}"
 
 
-def _choose(request: _Request, settings: Settings, peers: Peers) -> Choice:
-    kind, size_bytes = request.kind, request.size_bytes
-    if request.schedule is None and (peers.ranks == 1 or size_bytes == 0):
-        return Choice(Schedule.whole("local", Collective(kind, peers.ranks), Moves.join([])))
-    cluster = cluster_for(settings, peers)
-    if schedule := request.schedule or settings.plans.get((kind, peers.ranks)):
-        return paced(cluster, schedule, size_bytes, settings.slices)
-    if cluster is None:
-        without_cluster(settings)
-        return Choice()
-    only_ours = request.reduction is not None and not request.reduction.is_built_into(peers.backend)
-    return tuned(cluster, kind, size_bytes, peers.backend, settings, settings.force or only_ours)
-
-
-def _require_room(prepared: Prepared, output: Tensor, input: Tensor) -> None:
-    kind, size_bytes = Kind(prepared.run.collective), prepared.run.size_bytes
-    if prepared.program is None:
-        needs = (
-            input.nbytes if kind is Kind.ALLGATHER else size_bytes,
-            output.nbytes if kind is Kind.REDUCESCATTER else size_bytes,
-        )
-    else:
-        needs = prepared.program.buffer_bytes[Buffer.INPUT], prepared.program.buffer_bytes[Buffer.OUTPUT]
+def _require_room(
+    session: Session, signature: Signature, prepared: Prepared, output: Tensor, input: Tensor
+) -> None:
+    kind, runner, peers = signature.kind, prepared.runner, session.peers
+    needs = (
+        runner.buffer_bytes if isinstance(runner, Replay) else signature.buffer_bytes(peers.rank, peers.ranks)
+    )
     for name, tensor, need_bytes in zip(("input", "output"), (input, output), needs, strict=True):
         if tensor.nbytes != need_bytes and (need_bytes or not kind.rooted):
             raise InputError(
                 f"This {kind} needs an {name} of {need_bytes // tensor.element_size()} elements, "
                 f"not {tensor.numel()}. Check the tensors' shapes."
             )
+    if runner and not is_capturing(peers.device):
+        session.worker.scratch_for(runner)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,12 +11,14 @@ from torch import Tensor
 
 from synth.errors import InputError
 from synth.kinds import Kind
-from synth.torch.agreement import Peers
-from synth.torch.collectives import Group, start
-from synth.torch.session import member_of
-from synth.torch.uneven import Rows, Traffic, gather_traffic, start_uneven
+from synth.torch.collectives import Group, require_alike, serve, start, untraced
+from synth.torch.session import member_of, session_of
+from synth.torch.settings import current
+from synth.torch.signature import Signature
+from synth.torch.uneven import Exchanger, Rows, Traffic, require_arrivals, split_bytes
 
 
+@untraced
 def all_to_all_single(
     output: Tensor | None,
     input: Tensor,
@@ -38,13 +41,40 @@ def all_to_all_single(
         output = input.new_empty(input.shape) if output is None else output
         traffic, work = None, start(Kind.ALLTOALL, output, input, None, member, async_op)
     else:
-        peers = Peers.of(member, input.device)
-        traffic, differentiable = gather_traffic(peers, input, input_split_sizes, differentiable)
+        session = session_of(member, input.device)
+        exchanger = session.once((Exchanger, current()), lambda: Exchanger.of(session))
+        sent_bytes = partial(split_bytes, "input", input, input_split_sizes, session.peers.ranks)
+        traffic, differentiable = exchanger.gather(
+            sent_bytes, differentiable
+        )  # if one wants them, all send theirs
+        differentiable &= torch.is_grad_enabled()
         output = traffic.new_output(input) if output is None else output
-        work = start_uneven(traffic, output, input, output_split_sizes, async_op)
+        work = _start_uneven(traffic, output, input, output_split_sizes, async_op)
     if differentiable:
         _record(output, input, member, traffic)
     return work if async_op else output
+
+
+def _start_uneven(
+    traffic: Traffic, output: Tensor, input: Tensor, output_rows: Rows, async_op: bool
+) -> dist.Work | None:
+    session, arriving_bytes = traffic.exchanger.session, traffic.splits[0]
+
+    def check() -> None:
+        require_alike(output, input)
+        if output_rows is not None and len(output_rows):
+            require_arrivals(split_bytes("output", output, output_rows, len(arriving_bytes)), arriving_bytes)
+        if output.nbytes != sum(arriving_bytes):
+            raise InputError(
+                f"The output holds {output.nbytes} bytes, but {sum(arriving_bytes)} arrive. "
+                "Correct its shape, or pass None to have it made."
+            )
+
+    prepared, signature = (
+        traffic.prepare(input.dtype, check),
+        Signature(Kind.ALLTOALLV, input.nbytes, input.dtype),
+    )
+    return serve(session, signature, prepared, output, input, None, async_op, traffic.splits)
 
 
 def _record(output: Tensor, input: Tensor, group: dist.ProcessGroup, traffic: Traffic | None) -> None:
@@ -75,7 +105,7 @@ class _Exchanged(torch.autograd.Function):
             start(Kind.ALLTOALL, returned, gradient, None, group, async_op=False)
         else:
             traffic = traffic.reversed()
-            start_uneven(traffic, returned, gradient, None, async_op=False)
+            _start_uneven(traffic, returned, gradient, None, async_op=False)
         if torch.is_grad_enabled():
             _record(returned, gradient, group, traffic)
         overwritten = torch.zeros_like(gradient) if ctx.needs_input_grad[0] else None

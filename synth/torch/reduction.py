@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -62,23 +63,35 @@ class Reduction:
             return Reduction(op, name, dtype, 1 / ranks, None)  # the sum would overflow before the mean does
         return Reduction(op, name, dtype, None, ranks if name == "AVG" else None)
 
+    @staticmethod
+    def has_native(dtype: torch.dtype) -> bool:
+        """Whether every backend sends and sums this type."""
+        return dtype in _FLOATS + _INTEGERS
+
+    @cached_property
+    def is_native(self) -> bool:
+        return self.has_native(self.dtype)
+
     def is_built_into(self, backend: str) -> bool:
         """Whether torch's own collectives have this reduction, in every supported version."""
         lacking = ("AVG", "PREMUL_SUM") if backend == "gloo" else _BITWISE
-        return self.dtype in _FLOATS + _INTEGERS and self.name not in lacking
+        return self.is_native and self.name not in lacking
 
     def scaled(self, memory: Tensor) -> Tensor:
-        """A rank's contribution: its input's bytes, or a copy times the factor."""
+        """A rank's contribution: its input, or a copy times the factor."""
         if self.factor is None:
             return memory
-        return (self._widened(memory) * self.factor).to(self.dtype).view(torch.uint8)
+        return (self._widened(memory) * self.factor).to(self.dtype).view(memory.dtype)
 
     def combine(self, operands: Sequence[Tensor], result: Tensor, spare: Tensor) -> None:
         """Fold the operands from the left. Partial results go to `spare`, which is one of the first two."""
         total, combine = operands[0], _COMBINE[self.name]
         for place, operand in enumerate(operands[1:], start=2):
-            left, right = self._widened(total), self._widened(operand)
-            total = result if place == len(operands) else spare
+            left, total = total, result if place == len(operands) else spare
+            if operand.dtype is self.dtype and self.is_native:
+                combine(left, operand, out=total)
+                continue
+            left, right = self._widened(left), self._widened(operand)
             if left.dtype == self.dtype:
                 combine(left, right, out=total.view(self.dtype))
             else:

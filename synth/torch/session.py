@@ -4,27 +4,25 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from synth.kinds import Kind
-from synth.targets.torch.program import RankProgram, rank_program
-from synth.topology.model import Cluster
-from synth.torch.agreement import Peers
-from synth.torch.choice import Choice
-from synth.torch.executor import execute, is_plain, scratch_bytes
+from synth.torch.peers import Peers, is_capturing
+from synth.torch.record import STOCK, Tally, tally_for
 from synth.torch.reduction import Reduction
-from synth.torch.settings import Settings, cluster_of_group
-from synth.torch.stock import Splits, call_stock
-from synth.torch.worker import Worker
-from synth.units import format_size
+from synth.torch.signature import Signature
+from synth.torch.worker import Pending, Runner, StreamWorker, Worker
 
-_MAX_REMEMBERED_CALLS = 4096
+MAX_REMEMBERED_CALLS = 4096
+
+_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True)
@@ -39,85 +37,126 @@ class Run:
     time_us: float | None  # of the schedule, as predicted; None where nothing was predicted
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Prepared:
     """All that a call needs, once the ranks agree on it."""
 
     run: Run
-    program: RankProgram | None  # None: torch's own collective
-    splits: Splits | None = None
+    tally: Tally
+    runner: Runner | None  # None: torch's own collective
 
 
-@dataclass(eq=False)
-class Session:
-    """It holds no reference to its group, and goes with it."""
+class Memo(dict[Any, _Value]):
+    """Ranks make the same calls, so they remember and forget alike."""
 
-    workers: dict[torch.device, Worker] = field(default_factory=dict)
-    agreed: dict[object, Prepared | None] = field(default_factory=dict)
+    def keep(self, key: object, value: _Value) -> _Value:
+        if len(self) >= MAX_REMEMBERED_CALLS:
+            del self[next(iter(self))]
+        self[key] = value
+        return value
+
+
+@dataclass(eq=False, slots=True)
+class Group:
+    """It holds no reference to torch's group, and goes with it."""
+
+    sessions: dict[torch.device, Session] = field(default_factory=dict)
     last_run: Run | None = None
+    declined: Memo[Prepared] = field(default_factory=Memo)  # by interception, for good
+    has_served: bool = False  # so that torch's own calls must keep their place among ours
+    is_coalescing: bool = False  # the program holds a batch of the backend open
 
-    def once(self, key: object, agree: Callable[[], Prepared | None]) -> Prepared | None:
-        """What `agree` gave for this key. Ranks make the same calls, so they remember and forget alike."""
-        debugging = dist.get_debug_level() == dist.DebugLevel.DETAIL  # type: ignore[attr-defined]
-        if debugging or key not in self.agreed:
-            if len(self.agreed) >= _MAX_REMEMBERED_CALLS:
-                del self.agreed[next(iter(self.agreed))]
-            self.agreed[key] = agree()
-        return self.agreed[key]
 
-    def worker(self, device: torch.device) -> Worker:
-        if device not in self.workers:
-            self.workers[device] = Worker(device)
-        return self.workers[device]
+class Session:
+    """One group, for the tensors of one device."""
 
-    def prepare(
-        self, peers: Peers, kind: Kind, size_bytes: int, choice: Choice, splits: Splits | None = None
-    ) -> Prepared:
-        """This rank's part of the choice, with its scratch memory set aside."""
-        if choice.schedule is None:
-            return Prepared(Run(str(kind), size_bytes, "torch", 1, 0, None), None, splits)
-        program = rank_program(choice.schedule, peers.rank, size_bytes, choice.pace)
-        self.worker(peers.device).reserve(scratch_bytes(program))
-        algorithm, slices = choice.schedule.algorithm, choice.pace.slices
-        return Prepared(
-            Run(str(kind), size_bytes, algorithm, slices, len(program.stages), choice.time_us), program
+    def __init__(self, group: Group, peers: Peers) -> None:
+        self.group, self.peers = group, peers
+        self.worker = (
+            StreamWorker(peers.device) if peers.wire.type == "cuda" else Worker(peers.device, peers.wire)
         )
+        self.memo: Memo[Any] = Memo()
+        self.said: set[str] = set()
+        self._is_connected = False
 
-    def start(
+    def once(self, key: object, agree: Callable[[], _Value]) -> _Value:
+        value: _Value = self.memo[key] if key in self.memo else self.memo.keep(key, agree())
+        return value
+
+    def connect(self) -> None:
+        """All ranks call this before a plan first runs."""
+        if not (self._is_connected or is_capturing(self.peers.device)):
+            self.peers.connect()
+            self._is_connected = True
+        self.group.has_served = True
+
+    def prepared(
         self,
-        peers: Peers,
-        prepared: Prepared,
+        signature: Signature,
+        runner: Runner | None = None,
+        algorithm: str = STOCK,
+        time_us: float | None = None,
+    ) -> Prepared:
+        slices, stages = (runner.slices, runner.stages) if runner else (1, 0)
+        run = Run(str(signature.kind), signature.size_bytes, algorithm, slices, stages, time_us)
+        return Prepared(run, tally_for(self.peers.members, signature, algorithm), runner)
+
+    def count(self, prepared: Prepared) -> None:
+        self.group.last_run = prepared.run
+        prepared.tally.count += 1
+
+    def run(
+        self,
+        runner: Runner,
         output: Tensor,
         input: Tensor,
         reduction: Reduction | None,
-        async_op: bool,
-    ) -> dist.Work | None:
-        self.last_run, program, worker = prepared.run, prepared.program, self.worker(peers.device)
-        if program is None:
-            if not async_op:
-                worker.join()  # calls keep their order, whichever of them get a schedule
-            call = Kind(prepared.run.collective), output, input, reduction, prepared.splits, peers
-            if is_plain(output) and not (async_op and output.is_cuda):
-                return call_stock(*call, async_op=async_op)
-            work = worker.submit(lambda _: call_stock(*call, async_op=False), output, input, threaded=False)
-        else:
-            arguments = program, output, input, reduction, peers.group
-            work = worker.submit(
-                lambda scratch: execute(*arguments, scratch), output, input, threaded=async_op
-            )
-        if async_op:
-            return work
-        work.wait()
-        return None
+        async_op: bool = False,
+    ) -> Pending | None:
+        scratch = self.worker.scratch_for(runner)
+        return self.worker.submit(
+            lambda: runner(output, input, reduction, scratch), (output,), (input,), async_op
+        )
+
+    def announce(self, signature: Signature, prepared: Prepared) -> Prepared:
+        self.log(f"{signature.describe(self.peers.ranks)} runs {prepared.run.algorithm}")
+        return prepared
+
+    def log(self, text: str) -> None:
+        if self.peers.rank == 0 and os.environ.get("SYNTH_TORCH_LOG", "0") not in ("", "0"):
+            print(f"synth.torch: {text}", file=sys.stderr)
+
+    def warn(self, text: str) -> None:
+        """Once, from the group's first rank. It must not raise there alone, if warnings are errors."""
+        if self.peers.rank == 0 and text not in self.said:
+            self.said.add(text)
+            try:
+                warnings.warn(f"synth: {text}", stacklevel=1)
+            except UserWarning as warning:
+                print(warning, file=sys.stderr)
 
 
-_sessions: WeakKeyDictionary[dist.ProcessGroup, Session] = WeakKeyDictionary()
+groups: WeakKeyDictionary[dist.ProcessGroup, Group] = WeakKeyDictionary()
 
 
-def session_of(group: dist.ProcessGroup) -> Session:
-    if group not in _sessions:
-        _sessions[group] = Session()
-    return _sessions[group]
+def group_of(group: dist.ProcessGroup) -> Group:
+    return groups.get(group) or groups.setdefault(group, Group())
+
+
+def session_of(group: dist.ProcessGroup, device: torch.device) -> Session:
+    known = group_of(group)
+    if (session := known.sessions.get(device)) is None:
+        session = known.sessions[device] = Session(known, Peers.of(group, device))
+    return session
+
+
+def forget_decisions() -> None:
+    """For new settings."""
+    for group in list(groups.values()):
+        group.declined.clear()
+        for session in group.sessions.values():
+            session.memo.clear()
+            session.said.clear()
 
 
 def member_of(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
@@ -125,18 +164,7 @@ def member_of(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
     return None if dist.get_rank(group) < 0 else group or dist.group.WORLD
 
 
-def cluster_for(settings: Settings, peers: Peers) -> Cluster | None:
-    members = tuple(dist.get_process_group_ranks(peers.group))
-    return settings.cluster and cluster_of_group(settings.cluster, members, dist.get_world_size())
-
-
-def announce(run: Run, peers: Peers) -> None:
-    if peers.rank == 0 and os.environ.get("SYNTH_TORCH_LOG", "0") not in ("", "0"):
-        what = f"{run.collective} of {format_size(run.size_bytes)} on {peers.ranks} ranks"
-        print(f"synth.torch: {what} runs {run.algorithm}", file=sys.stderr)
-
-
 def last_run(group: dist.ProcessGroup | None = None) -> Run | None:
     """What served this rank's latest call on the group; None before the first."""
     member = member_of(group)
-    return None if member is None else session_of(member).last_run
+    return None if member is None else group_of(member).last_run

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, lru_cache
+from functools import cached_property, lru_cache
+from pathlib import Path
 
-import msgspec
+import numpy as np
+import torch.distributed as dist
 
 from synth.errors import InputError
 from synth.files import StrPath
@@ -17,20 +19,17 @@ from synth.planner.result import Plan
 from synth.schedule import Schedule
 from synth.schedule.checker import check_schedule
 from synth.schedule.stored import encode_schedule, read_schedule
+from synth.targets.serving import VARIABLE, Serving
+from synth.topology.hosts import numbers_of_hosts
 from synth.topology.model import Cluster
 from synth.torch.agreement import digest
+from synth.torch.engines import ENGINES
+from synth.torch.peers import Peers, Place
+from synth.torch.session import forget_decisions
+from synth.tuning.choices import Choices, read_choices
 from synth.version import __version__
 
 MAX_SLICES = 1024
-
-
-class _Variable(msgspec.Struct):
-    """`SYNTH_TORCH`, as `synth.init` and `synth run` set it."""
-
-    spec: str
-    nodes: int | None = None
-    fabric: str | None = None
-    effort: str = "normal"
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +38,15 @@ class Settings:
     plans: Mapping[tuple[Kind, int], Schedule] = field(default_factory=dict)  # by collective and ranks
     force: bool = False
     slices: int | None = None
+    trial: bool = True
     effort: str = "normal"
+    targets: tuple[str, ...] = tuple(ENGINES)
+    bundle: Path | None = None
+
+    @cached_property
+    def choices(self) -> Choices:
+        """Only a group's first rank reads them."""
+        return read_choices(self.bundle) if self.bundle else Choices()
 
     @cached_property
     def summary(self) -> str:
@@ -48,9 +55,8 @@ class Settings:
         plans = (
             digest(*(encode_schedule(self.plans[key]) for key in sorted(self.plans))) if self.plans else None
         )
-        return (
-            f"synth {__version__}, cluster {cluster}, plans {plans}, force {self.force}, slices {self.slices}"
-        )
+        options = f"force {self.force}, trial {self.trial}, slices {self.slices}"
+        return f"synth {__version__}, cluster {cluster}, plans {plans}, {options}"
 
 
 _configured = Settings()
@@ -62,12 +68,13 @@ def configure(
     plans: Iterable[Plan | StrPath] = (),
     force: bool = False,
     slices: int | None = None,
+    trial: bool = True,
 ) -> None:
     """Replace this process's settings. Call it alike on every rank; with no arguments, it undoes itself.
 
     `cluster` takes the place of the one that `synth.init` or `synth run` named. Each of `plans` serves every
-    call of its collective on a group of its size. `force` runs a schedule even where torch's own
-    collective is predicted to be faster. `slices` overrules the predicted best depth of the pipeline.
+    call of its collective on a group of its size. `force` runs a plan wherever there is one, with no
+    comparison. `trial=False` trusts the prediction. `slices` overrules the pipeline's predicted best depth.
     """
     global _configured
     if slices is not None and not (isinstance(slices, int) and 1 <= slices <= MAX_SLICES):
@@ -80,26 +87,34 @@ def configure(
             "size. Pass any other plan to synth.torch.run."
         )
     _configured = Settings(
-        None if cluster is None else loading.cluster(cluster), by_call, bool(force), slices
+        None if cluster is None else loading.cluster(cluster), by_call, bool(force), slices, bool(trial)
     )
+    forget_decisions()
 
 
 def current() -> tuple[Settings, str]:
     """What `resolve` needs, read without any work that can fail."""
-    return _configured, os.environ.get("SYNTH_TORCH", "")
+    return _configured, os.environ.get(VARIABLE, "")
 
 
 @lru_cache(maxsize=4)
 def resolve(configured: Settings, variable: str) -> Settings:
-    """The settings, with the cluster of `SYNTH_TORCH` if they name none."""
-    if configured.cluster is not None or not variable:
+    """The settings, with those of the launch, and with its cluster if they name none."""
+    if not variable:
         return configured
-    try:
-        named = msgspec.json.decode(variable.encode(errors="replace"), type=_Variable)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise InputError(f"Cannot read SYNTH_TORCH: {error}. Let synth.init or synth run set it.") from error
-    cluster = loading.cluster(named.spec, nodes=named.nodes, fabric=named.fabric)
-    return replace(configured, cluster=cluster, effort=named.effort)
+    serving = Serving.decode(variable)
+    settings = replace(
+        configured, force=configured.force or serving.force, trial=configured.trial and serving.trial
+    )
+    if configured.cluster is not None or not serving.spec:
+        return settings
+    return replace(
+        settings,
+        cluster=loading.cluster(serving.spec, nodes=serving.nodes, fabric=serving.fabric),
+        effort=serving.effort,
+        targets=serving.targets,
+        bundle=Path(serving.bundle) if serving.bundle else None,
+    )
 
 
 def schedule_of(plan: Plan | Schedule | StrPath) -> Schedule:
@@ -114,14 +129,28 @@ def schedule_of(plan: Plan | Schedule | StrPath) -> Schedule:
     return schedule
 
 
-@cache
-def cluster_of_group(cluster: Cluster, members: tuple[int, ...], world_size: int) -> Cluster:
+def cluster_of_group(cluster: Cluster, peers: Peers, places: Sequence[Place]) -> Cluster:
     """The cluster as a group sees it: only members relay."""
-    if cluster.ranks != world_size:
+    return cluster_on(cluster, tuple(gpus_of_group(cluster, peers, places)))
+
+
+def gpus_of_group(cluster: Cluster, peers: Peers, places: Sequence[Place]) -> list[int]:
+    """Where the cluster names the ranks' hosts, those tell, in whatever order a launcher has put them."""
+    nodes = cluster.description.hosts and numbers_of_hosts(
+        cluster.description, [place[0] for place in places]
+    )
+    if nodes and all(local in range(cluster.node.gpus) for _, local, _ in places):
+        gpus = [node * cluster.node.gpus + (place[1] or 0) for node, place in zip(nodes, places, strict=True)]
+        if len(set(gpus)) == len(gpus) and np.isin(gpus, cluster.gpu_of_rank).all():
+            return gpus
+    if cluster.ranks != dist.get_world_size():
         raise InputError(
-            f"The cluster {cluster.name!r} has {cluster.ranks} ranks, but the job has {world_size}. "
-            "Name the cluster that the job runs on, with its number of nodes."
+            f"The cluster {cluster.name!r} has {cluster.ranks} ranks, but the job has "
+            f"{dist.get_world_size()}. Name the cluster that the job runs on, with its nodes or hosts."
         )
-    if members == tuple(range(world_size)):
-        return cluster
-    return loading.cluster(cluster, ranks=cluster.gpu_of_rank[list(members)].tolist())
+    return [int(gpu) for gpu in cluster.gpu_of_rank[list(peers.members)]]
+
+
+@lru_cache(maxsize=256)
+def cluster_on(cluster: Cluster, gpus: tuple[int, ...]) -> Cluster:
+    return cluster if list(gpus) == cluster.gpu_of_rank.tolist() else loading.cluster(cluster, ranks=gpus)

@@ -20,6 +20,7 @@ from synth.targets.runtime import Runtime
 from synth.topology.assembly import listed_gpus
 from synth.topology.model import Cluster
 from synth.tuning import contents, folders, scripts
+from synth.tuning.choices import CHOICES_FILE
 from synth.tuning.measured import Run, correction_of, read_runs
 from synth.tuning.tables import Supply
 from synth.tuning.tuner_rows import common_groups, tuner_rows
@@ -29,7 +30,7 @@ from synth.units import parse_dtype
 if TYPE_CHECKING:
     from synth.planner.search import Progress
 
-_TEXT_FILES = (contents.TABLE_FILE, scripts.ENV_FILE, scripts.CHECK_FILE)
+_TEXT_FILES = (contents.TABLE_FILE, scripts.ENV_FILE, scripts.CHECK_FILE, CHOICES_FILE)
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ def tune(
     nodes: int | None = None,
     fabric: str | None = None,
     ranks: str | None = None,
+    hosts: str | Iterable[str] | None = None,
     target: str | None = None,
     dtype: object = "float16",
     effort: str = "normal",
@@ -69,16 +71,16 @@ def tune(
     The work goes to `executor`, or else to this machine's cores; the result is the same.
     """
     kinds = tuned_kinds(collectives)
-    model = loading.cluster(cluster, nodes=nodes, fabric=fabric, ranks=ranks)
+    model = loading.cluster(cluster, nodes=nodes, fabric=fabric, ranks=ranks, hosts=hosts)
     runtime, stock = runtime_for(target, model.gpu.vendor), runtime_for(STOCK)
     runs = _runs(measured, model, kinds, runtime)
-    folder = _folder(output, runtime)
+    folder = checked_folder(output, runtime)
     options = parse_dtype(dtype), parse_effort(effort)
     supply = Supply(model, workers=Workers(executor, progress), time_limit_s=time_limit)
     others = _checked_groups(model, groups) if runtime is stock else ()
     libraries = contents.compile_libraries(runtime)
     with folders.drafting(folder) as draft:
-        warnings = [*model.warnings, *_inspect(folder, runtime)]
+        warnings = [*model.warnings, *inspect_folder(folder, runtime)]
         tables = contents.loadable(_tables(supply, runtime.requests(kinds, *options), runs))
         rows, of_plans = contents.add_plans(draft, model, tables, supply.workers)
         plans = [row["file"] for row in rows if row["file"]]
@@ -115,7 +117,7 @@ def _checked_groups(cluster: Cluster, groups: Iterable[str | Iterable[int]] | No
     return [listed_gpus(g if isinstance(g, str) else ",".join(map(str, g)), cluster.ranks) for g in texts]
 
 
-def _folder(output: StrPath, runtime: Runtime) -> Path:
+def checked_folder(output: StrPath, runtime: Runtime) -> Path:
     if output == "" or "\0" in str(output):
         raise InputError(f"{output!r} is no folder's name. Give one, or `.` for the current folder.")
     runtime.check_folder(Path(output).absolute())
@@ -128,7 +130,7 @@ def _runs(
     paths = [measured] if isinstance(measured, str | os.PathLike) else list(measured)
     if paths and runtime.plans_itself:
         raise InputError(
-            f"{runtime.reads} go by prediction, so timings would not reach them. Leave them out."
+            f"{runtime.reads} have trials of their own. Leave the logs out, and use `synth bench`."
         )
     return read_runs(paths, cluster.ranks, kinds)
 
@@ -153,7 +155,7 @@ def _add_scripts(draft: folders.Draft, tables: Sequence[Table], env: Mapping[str
     return tuple(scripts.check_command(table, list(env)) for table in checked)
 
 
-def _inspect(folder: Path, runtime: Runtime) -> list[str]:
+def inspect_folder(folder: Path, runtime: Runtime) -> list[str]:
     """Refuse a folder where the bundle would replace or load someone's file. Returns milder warnings."""
     for name in (*_TEXT_FILES, *runtime_for(STOCK).file_names, *runtime.file_names):
         if os.path.lexists(folder / name) and not folders.is_marked(folder / name):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING
@@ -64,6 +64,7 @@ def lookup(
     nodes: int | None = None,
     fabric: str | None = None,
     ranks: str | None = None,
+    hosts: str | Iterable[str] | None = None,
     target: str | None = None,
     dtype: object = "float16",
     in_place: bool | None = None,
@@ -76,7 +77,7 @@ def lookup(
     cached unless `time_limit` (in seconds) cut it short.
     """
     size_bytes, dtype = _parse_size(size) if isinstance(size, str) else parse_size(size), parse_dtype(dtype)
-    if isinstance(cluster, str) and ranks is None and fabric in (None, shipped.FABRIC):
+    if isinstance(cluster, str) and ranks is None and hosts is None and fabric in (None, shipped.FABRIC):
         found = _from_table(cluster, collective, nodes, target, dtype, in_place, effort)
         if found:
             return _config(found, size_bytes)
@@ -84,7 +85,7 @@ def lookup(
     from synth.importers import loading
     from synth.tuning.tables import Supply
 
-    model = loading.cluster(cluster, nodes=nodes, fabric=fabric, ranks=ranks)
+    model = loading.cluster(cluster, nodes=nodes, fabric=fabric, ranks=ranks, hosts=hosts)
     request = _request(collective, in_place, runtime_for(target, model.gpu.vendor).name, dtype, effort)
     (table,), source = Supply(model, time_limit_s=time_limit).tables([request])
     return _config(_Found(table, source, partial(_plan_file, model, table), model.warnings), size_bytes)

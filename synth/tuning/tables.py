@@ -6,15 +6,17 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from synth.errors import InputError
 from synth.kinds import Kind
 from synth.schedule import Schedule
-from synth.schedule.stored import from_document
+from synth.schedule.stored import from_document, to_document
 from synth.table import ANY_DTYPE, MAX_BYTES, MIN_BYTES, Request, Table, parse_effort, usual_placement
 from synth.topology.model import Cluster
 from synth.tuning import shipped
 from synth.tuning.cache import Cache, key_for, users_cache
+from synth.tuning.choices import size_class
 from synth.tuning.measured import Correction
 from synth.tuning.workers import Workers
 
@@ -83,13 +85,21 @@ class Supply:
 
 
 def tuned_schedule(
-    cluster: Cluster, kind: Kind, size_bytes: int, *, effort: str = "normal", force: bool = False
+    cluster: Cluster,
+    kind: Kind,
+    size_bytes: int,
+    *,
+    root: int = 0,
+    effort: str = "normal",
+    force: bool = False,
 ) -> Schedule | None:
     """What `synth.torch` should run; None where torch's own collective is faster, unless forced.
 
     A job waits for the answer, so without a whole table in the cache only this size's octave is solved.
     """
     supply, size_bytes = Supply(cluster), min(max(size_bytes, MIN_BYTES, 16 * cluster.ranks), MAX_BYTES - 1)
+    if kind.rooted:
+        return _rooted_schedule(supply, kind, 1 << size_class(size_bytes), root, parse_effort(effort))
     request = partial(Request, kind, usual_placement(kind), "torch", ANY_DTYPE, parse_effort(effort))
     table = None if force else supply.cached(request())
     if table is None:
@@ -97,3 +107,18 @@ def tuned_schedule(
         (table,), _ = supply.tables([request(low, 2 * low - 1, force)])
     name = table.row_at(size_bytes).schedule
     return from_document(table.schedules[name]) if name else None
+
+
+def _rooted_schedule(supply: Supply, kind: Kind, size_bytes: int, root: int, effort: str) -> Schedule:
+    """No table has these, as each root needs its own."""
+    from synth.planner.planning import plan
+
+    key = key_for(supply.cluster.digest(), kind, size_bytes, root, effort)
+    if document := supply.cache.get(key, dict[str, Any]):
+        return from_document(document)
+    size_bytes = max(size_bytes, 16 * supply.cluster.ranks)
+    made = plan(supply.cluster, kind, size_bytes, root=root, target="torch", effort=effort)
+    if made.stopped:
+        raise KeyboardInterrupt
+    supply.cache.put(key, to_document(made._compiled.schedule))
+    return made._compiled.schedule

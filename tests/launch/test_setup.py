@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 
 import synth
-from synth.launch import setup as launch
+from synth.launch import effect
 from synth.launch.scale import job_cluster, scale_warnings
 from synth.targets.msccl.libraries import library_warnings
 from synth.topology.launchers import job_from_environment
@@ -31,7 +31,7 @@ def torchrun(nodes, per_node, rank=0):
 def _own_environment(_own_cache, tmp_path, monkeypatch):
     """A job of two ranks, whose variables and temporary files end with the test."""
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(launch, "_set_by_init", {})
+    monkeypatch.setattr(effect, "_exported", {})
     kept = {name: os.environ[name] for name in ("PATH", "SYNTH_CACHE_DIR")}
     with mock.patch.dict(os.environ, kept | torchrun(1, 2), clear=True):
         yield
@@ -89,7 +89,7 @@ def test_init_sets_the_variables_and_says_so_once(capsys):
     out, err = capsys.readouterr()
     line, *warnings = err.splitlines()
     assert not out and line == setup.message
-    assert "in effect" in line and "Setup Kernel finished" in line
+    assert "ready in" in line and "Setup Kernel finished" in line
     assert any("ncclAllToAll" in warning for warning in warnings)
     os.environ["RANK"] = "1"
     assert (init().env, init().source, capsys.readouterr().err) == (setup.env, "cache", "")

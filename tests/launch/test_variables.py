@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 import synth
-from synth.launch import setup as launch
+from synth.launch import effect
 from synth.targets.msccl.own_plans import own_plans
 from synth.targets.registry import runtime_for
 from tests.costmodel.helpers import with_values
@@ -28,7 +28,7 @@ def solved_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _own_environment(_own_cache, solved_cache, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(launch, "_set_by_init", {})
+    monkeypatch.setattr(effect, "_exported", {})
     with mock.patch.dict(
         os.environ, {"PATH": os.environ["PATH"], "SYNTH_CACHE_DIR": solved_cache}, clear=True
     ):

@@ -11,3 +11,13 @@ def job(tmp_path_factory):
     job = Job(8, "gloo", tmp_path_factory.mktemp("gloo"))
     yield job
     job.stop()
+
+
+@pytest.fixture(scope="session")
+def small_job(tmp_path_factory):
+    """Four of them."""
+    from tests.torch.helpers import Job
+
+    job = Job(4, "gloo", tmp_path_factory.mktemp("gloo"))
+    yield job
+    job.stop()

@@ -1,12 +1,16 @@
 """Processes that stay in one process group and run many cases, since starting them is the slow part."""
 
+import contextlib
+import faulthandler
 import json
 import multiprocessing
 import os
 import time
 import traceback
 import warnings
+from collections import Counter
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +18,7 @@ import torch.distributed as dist
 import torch.distributed.nn.functional
 
 import synth.torch
+from synth.torch import interception, record
 
 TIMEOUT_S = 240
 
@@ -45,6 +50,16 @@ class Job:
             raise
         return [results[pipe] for pipe in self.pipes]
 
+    def until_all_exit(self, function, *arguments):
+        self._start()
+        for pipe in self.pipes:
+            pipe.send((function, arguments))
+        for child in self.children:
+            child.join(TIMEOUT_S)
+        hung = [child for child in self.children if child.is_alive()]
+        self.stop()
+        assert not hung
+
     def stop(self):
         for child in self.children:
             child.kill()
@@ -53,7 +68,9 @@ class Job:
 
     def _start(self):
         context = multiprocessing.get_context("spawn" if self.backend == "nccl" else "forkserver")
-        context.set_forkserver_preload([__name__, "torch._dynamo"])  # DDP imports that, slowly
+        context.set_forkserver_preload(
+            [__name__, "torch._dynamo", "synth.torch.exchange", "tests.torch.programs"]
+        )  # all slow
         self.starts += 1
         for rank in range(self.ranks):
             ours, theirs = context.Pipe()
@@ -78,10 +95,12 @@ def _serve(rank, ranks, backend, folder, start, pipe):
         function, arguments = pipe.recv()
         os.environ.pop("SYNTH_TORCH", None)
         synth.torch.configure()
+        faulthandler.dump_traceback_later(TIMEOUT_S - 5)  # shows where a rank hangs
         try:
             pipe.send((function(rank, *arguments), None))
         except BaseException:
             pipe.send((None, traceback.format_exc()))
+        faulthandler.cancel_dump_traceback_later()
 
 
 def numbers(rank, shape, dtype=torch.int64, device="cpu"):
@@ -134,13 +153,14 @@ def error_of(function, *arguments, **options):
 
 
 def write_cluster(folder, name):
-    """A cluster file for eight ranks."""
+    """A cluster file for eight ranks, or for four."""
     node = """[node]
         gpus = 4
         nics = 4
         nic_bandwidth = "100 Mb/s"
         switches = ["nvswitch"]
         links = [{ between = ["gpu[0-3]", "nvswitch"], bandwidth = "10 GB/s", kind = "nvlink" }]"""
+    small = node.replace("= 4", "= 2").replace("[0-3]", "[0-1]")
     graph = (
         (0, 1, 50),
         (1, 2, 25),
@@ -159,6 +179,9 @@ def write_cluster(folder, name):
         "healthy": f"nodes = 2\n{node}",
         "rail-only": f'nodes = 2\nfabric.kind = "rail-only"\n{node}',
         "faulty": f'nodes = 2\nfaults = {{ "node0/nic1" = 0, "node1/nic2" = 0.25 }}\n{node}',
+        "small": f"nodes = 2\n{small}",
+        "small-faulty": f'nodes = 2\nfaults = {{ "node1/nic1" = 0.1 }}\n{small}',
+        "small-rails": f'nodes = 2\nfabric.kind = "rail-only"\n{small}',
         "irregular": f'gpu = "a100"\ngpus = 8\nlinks = [{links}]',
     }[name]
     (folder / f"{name}.toml").write_text(f"format = 1\n{text}\n")
@@ -169,6 +192,22 @@ def put_in_effect(cluster, **options):
     """As `synth.init` does, with a short search."""
     os.environ["SYNTH_TORCH"] = json.dumps({"spec": str(cluster), "effort": "low"})
     synth.torch.configure(**options)
+
+
+@contextlib.contextmanager
+def intercepted(cluster, ranks=None, cache=None, **options):
+    """Under `synth.init`. Once it ends, what it gives counts the calls by collective and algorithm."""
+    calls = Counter()
+    with mock.patch.dict(os.environ, {"SYNTH_CACHE_DIR": str(cache)} if cache else {}):
+        cluster = synth.cluster(cluster, ranks=ranks) if ranks else cluster
+        assert "in effect" in synth.init(cluster, target="torch", effort="low", **options).message
+        with mock.patch.object(record, "_record", None):
+            try:
+                yield calls
+            finally:
+                for (kind, *_, algorithm), tally in record._begin().tallies.items():
+                    calls += Counter({(kind, algorithm): tally.count})
+    interception.install()
 
 
 def train(rank, hook, device="cpu"):

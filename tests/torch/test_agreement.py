@@ -3,6 +3,7 @@
 import json
 import os
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ import torch.distributed as dist
 import synth.torch
 from synth.kinds import Kind
 from synth.solve.templates.baselines import BASELINES
-from synth.torch import session, settings
+from synth.torch import settings, staged
 from tests.torch.helpers import compare_with_torch, error_of, put_in_effect, write_cluster
 
 
@@ -23,7 +24,7 @@ def plans():
 def _go_wrong(rank, case, plans, clusters):
     odd, data, op = rank == 3, torch.ones(50), dist.ReduceOp.SUM
     synth.torch.configure(plans=plans[:1])
-    compile_program = session.rank_program
+    compile_program = staged.rank_program
     match case:
         case "plan":
             synth.torch.configure(plans=[plans[odd]])
@@ -40,14 +41,14 @@ def _go_wrong(rank, case, plans, clusters):
         case "bad operator":
             op = dist.ReduceOp.BAND if odd else op
         case "out of memory" if odd:
-            session.rank_program = lambda *_: torch.empty(1 << 60)
+            staged.rank_program = lambda *_: torch.empty(1 << 60)
         case "wrong scale":
             put_in_effect("ring:4")
         case "nothing to force":
             synth.torch.configure(force=True)
     with pytest.raises((synth.SynthError, RuntimeError)) as caught:
         synth.torch.all_reduce(data, op)
-    session.rank_program = compile_program
+    staged.rank_program = compile_program
     os.environ.pop("SYNTH_TORCH", None)
     synth.torch.configure(plans=plans[:1])
     compare_with_torch(rank, "allreduce", 50)
@@ -122,4 +123,13 @@ def test_a_damaged_variable_ends_in_a_cluster_or_an_error():
 
 def test_a_group_of_a_cluster_with_gaps_keeps_its_own_gpus():
     cluster = synth.cluster("ndv4", nodes=2, ranks=[4, 5, 12, 13])
-    assert settings.cluster_of_group(cluster, (1, 3), 4).gpu_of_rank.tolist() == [5, 13]
+    with mock.patch.object(dist, "get_world_size", lambda: 4):
+        assert settings.gpus_of_group(cluster, mock.Mock(members=(1, 3)), [("a", 1, ""), ("b", 1, "")]) == [
+            5,
+            13,
+        ]
+
+
+def test_ranks_on_named_hosts_are_found_there_in_any_order():
+    cluster = synth.cluster("ndv4", hosts="gpu-[01-08]")
+    assert settings.gpus_of_group(cluster, None, [("gpu-06.site", 1, ""), ("gpu-02", 7, "")]) == [41, 15]

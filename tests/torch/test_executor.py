@@ -13,7 +13,7 @@ from synth.kinds import TUNED_KINDS, Kind
 from synth.schedule import Moves, Schedule
 from synth.schedule.stored import encode_schedule
 from synth.solve.templates.baselines import BASELINES
-from synth.torch import choice
+from synth.torch import staged
 from tests.torch.helpers import assert_ours_ran, bits, compare_with_torch, error_of, numbers
 
 RANKS = 8
@@ -35,20 +35,20 @@ def one_shot():
 
 
 def _every_pace(rank, plans):
-    usual = choice._PACK_BELOW_BYTES
+    usual = staged._PACK_BELOW_BYTES
     for slices, packed, counts in (
         (1, True, (1, 37)),
         (1, False, (3, 1001)),
         (3, True, (1001,)),
         (4, False, (37,)),
     ):
-        choice._PACK_BELOW_BYTES = packed << 60
+        staged._PACK_BELOW_BYTES = packed << 60
         synth.torch.configure(plans=plans, slices=slices)
         for kind in TUNED_KINDS:
             for count in counts:
                 compare_with_torch(rank, kind, count)
                 assert synth.torch.last_run().slices == slices
-    choice._PACK_BELOW_BYTES = usual
+    staged._PACK_BELOW_BYTES = usual
 
 
 @pytest.mark.parametrize("name", BASELINES)
@@ -190,7 +190,7 @@ def _many_at_once(rank, plans):
         assert torch.equal(tensor, sum(numbers(other, (count,)) for other in range(RANKS)))
     assert own.tolist() == [RANKS] * 3
 
-    worker = synth.torch.session.session_of(dist.group.WORLD).worker(torch.device("cpu"))
+    worker = synth.torch.session.session_of(dist.group.WORLD, torch.device("cpu")).worker
     scratch = worker.scratch
     assert synth.torch.all_reduce(numbers(rank, (60_000,))) is None
     assert worker.scratch is scratch

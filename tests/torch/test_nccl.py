@@ -12,9 +12,13 @@ from tests.torch.helpers import (
     compare_training,
     compare_uneven,
     compare_with_torch,
+    intercepted,
     numbers,
     put_in_effect,
+    write_cluster,
 )
+from tests.torch.test_interception import PROGRAMS, compare_program
+from tests.torch.test_trial import loses, wins_and_is_remembered
 
 pytestmark = [
     pytest.mark.gpu,
@@ -82,3 +86,59 @@ def _uneven(rank):
 
 def test_uneven_results_and_gradients_equal_nccl(gpu_job):
     gpu_job(_uneven)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_an_unedited_program_runs_schedules_and_computes_the_same(gpu_job, name):
+    gpu_job(compare_program, name, f"ring:{RANKS}", DEVICE)
+
+
+def test_a_plan_that_wins_its_trial_serves(gpu_job, tmp_path):
+    """With one NIC slow, NCCL's rings are predicted to lose."""
+    gpu_job(wins_and_is_remembered, write_cluster(tmp_path, "small-faulty"), tmp_path, DEVICE)
+
+
+@pytest.mark.parametrize("case", ["wrong", "slow", "memory"])
+def test_a_plan_that_fails_its_trial_does_not(gpu_job, tmp_path, case):
+    gpu_job(loses, case, write_cluster(tmp_path, "small-faulty"), tmp_path, DEVICE)
+
+
+def _captured(rank):
+    """One size has been served before the capture, and one is new in it."""
+    known, new = (torch.zeros(length, device=DEVICE) for length in (1000, 100_000))
+    dist.all_reduce(new)
+    with intercepted(f"ring:{RANKS}", force=True):
+        dist.all_reduce(known)
+        graph, served = torch.cuda.CUDAGraph(), []
+        with torch.cuda.graph(graph):
+            for tensor, async_op in ((known, False), (known, True), (new, False)):
+                if work := dist.all_reduce(tensor, async_op=async_op):
+                    work.wait()
+                served.append(synth.torch.last_run().algorithm != "torch")
+        assert served == [True, True, False]
+        dist.all_reduce(torch.ones(1 << 22, device=DEVICE))  # needs more scratch than the graph did
+        torch.cuda.empty_cache()
+        for value in (1, 2):
+            known.fill_(value)
+            new.fill_(value)
+            graph.replay()
+            assert (known == RANKS**2 * value).all() and (new == RANKS * value).all()
+
+
+def test_a_graph_keeps_the_plans_that_it_captured(gpu_job):
+    gpu_job(_captured)
+
+
+def _in_order(rank):
+    """NCCL runs a group's asynchronous calls in order, and programs rely on it."""
+    with intercepted(f"ring:{RANKS}", force=True, collectives="reducescatter"):
+        for _ in range(3):
+            whole, share = torch.ones(RANKS << 20, device=DEVICE), torch.zeros(1 << 20, device=DEVICE)
+            dist.all_reduce(whole, async_op=True)
+            dist.reduce_scatter_tensor(share, whole, async_op=True)
+            dist.all_gather_into_tensor(whole, share, async_op=True).wait()
+            assert (whole == RANKS**2).all()
+
+
+def test_our_calls_and_nccls_keep_their_order(gpu_job):
+    gpu_job(_in_order)

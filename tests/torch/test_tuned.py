@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import warnings
 
 import pytest
 import torch
@@ -10,11 +11,11 @@ import torch.distributed as dist
 
 import synth.torch
 from synth.kinds import TUNED_KINDS
+from synth.torch.peers import Peers
 from tests.torch.helpers import (
     assert_ours_ran,
     compare_training,
     compare_with_torch,
-    error_of,
     numbers,
     put_in_effect,
     write_cluster,
@@ -24,14 +25,14 @@ from tests.torch.helpers import (
 def _every_collective(rank, cluster):
     """Returns the bits of the float sums."""
     put_in_effect(cluster, force=True)
-    peers, post = set(), dist.batch_isend_irecv
-    dist.batch_isend_irecv = lambda batch: (peers.update(op.peer for op in batch), post(batch))[1]
+    peers, exchange = set(), Peers.exchange
+    Peers.exchange = lambda own, posts: (peers.update(peer for _, peer, _ in posts), exchange(own, posts))[1]
     sums = []
     for kind in TUNED_KINDS:
         for count in (1, 40_009):
             compare_with_torch(rank, kind, count)
         sums.append(compare_with_torch(rank, kind, 2 * 40_009 + 1, torch.float32))
-    dist.batch_isend_irecv = post
+    Peers.exchange = exchange
     assert peers
     assert peers <= set(synth.cluster(cluster).neighbours(rank).tolist())
     return sums[TUNED_KINDS.index("allreduce")]
@@ -64,7 +65,11 @@ def _in_groups(rank, cluster):
                 compare_with_torch(rank, kind, 1001, group=group)
     apart = dist.new_group([0, 5])
     if rank in (0, 5):
-        assert "rank" in str(error_of(synth.torch.all_reduce, data, group=apart)).lower()
+        with warnings.catch_warnings(record=True, action="always") as said:
+            synth.torch.all_reduce(data, group=apart)
+        assert torch.equal(data, numbers(0, (5,)) + numbers(5, (5,)))
+        assert synth.torch.last_run(apart).algorithm == "torch"
+        assert ["ranks 0, 5, which has no plan" in str(each.message) for each in said] == [True] * (rank == 0)
 
 
 def test_a_group_is_planned_on_its_own_ranks(job, tmp_path):
@@ -73,7 +78,7 @@ def test_a_group_is_planned_on_its_own_ranks(job, tmp_path):
 
 
 def _unforced(rank, cluster):
-    put_in_effect(cluster)
+    put_in_effect(cluster, trial=False)
     os.environ["SYNTH_TORCH_LOG"] = "1"
     with contextlib.redirect_stderr(io.StringIO()) as log:
         compare_with_torch(rank, "allgather", 40_009)
@@ -95,7 +100,7 @@ def test_torch_serves_what_it_is_faster_at_and_the_first_rank_says_so(job, tmp_p
 
 def _after_init(rank, cluster):
     environment = dict(os.environ)
-    synth.init(cluster, target="torch")
+    synth.init(cluster, target="torch", trial=False, intercept=False)
     compare_with_torch(rank, "allgather", 40_009)
     os.environ.clear()
     os.environ.update(environment)

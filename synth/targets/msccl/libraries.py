@@ -11,13 +11,24 @@ _SCHEDULER = "libmsccl-scheduler.so"
 _REMEDY = 'Use a runtime that loads XML, or the target "nccl" or "torch".'
 
 
+def loads_xml(target: str, environ: Mapping[str, str]) -> bool | None:
+    """None if no library is found."""
+    library = installed_library(_stem(target), environ)
+    word = b"MSCCL_XML_FILES" if LIMITS[target].legacy else b"MSCCL_ALGO_DIR"
+    return None if library is None else contains(library, word)
+
+
+def _stem(target: str) -> str:
+    return "librccl.so" if target == "rccl" else "libnccl.so"
+
+
 def library_warnings(target: str, environ: Mapping[str, str]) -> list[str]:
     """Only warnings: what one process finds on its machine must not change its plans."""
-    stem = "librccl.so" if target == "rccl" else "libnccl.so"
+    stem = _stem(target)
     library = installed_library(stem, environ)
     if library is None:
         return [f"No {stem} was found here, and a stock NCCL cannot use XML plans. {_REMEDY}"]
-    if not contains(library, b"MSCCL_XML_FILES" if LIMITS[target].legacy else b"MSCCL_ALGO_DIR"):
+    if not loads_xml(target, environ):
         return [f"{library} cannot use XML plans for {target}, and will ignore them. {_REMEDY}"]
     if not LIMITS[target].legacy and (
         environ.get("MSCCL_SCHEDULER") or library.with_name(_SCHEDULER).exists()

@@ -11,7 +11,7 @@ from synth.errors import InputError
 from synth.kinds import Kind
 from synth.table import Request, Table, usual_placement
 from synth.targets.libraries import contains, installed_library
-from synth.targets.msccl.libraries import library_warnings
+from synth.targets.msccl.libraries import library_warnings, loads_xml
 from synth.targets.msccl.limits import LIMITS
 from synth.targets.runtime import Runtime, planned_kinds, queue_pair_settings
 from synth.units import ELEMENT_BYTES
@@ -101,6 +101,9 @@ class XmlRuntime(Runtime):
             raise InputError(
                 f"{self.name} splits its paths at colons, and {folder} has one. Use another folder."
             )
+
+    def is_installed(self, environ: Mapping[str, str]) -> bool | None:
+        return environ.get(_ENABLERS.get(self.name, "")) != "0" and loads_xml(self.name, environ)
 
     def problems(self, environ: Mapping[str, str]) -> list[str]:
         problems = library_warnings(self.name, environ)

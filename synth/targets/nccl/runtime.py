@@ -61,6 +61,10 @@ class Tuner(Runtime):
         if len(bytes(folder / PLUGIN_FILE)) > _MAX_PATH_BYTES:
             raise InputError(f"NCCL cannot load a plugin from a path as long as {folder}. Use a shorter one.")
 
+    def is_installed(self, environ: Mapping[str, str]) -> bool | None:
+        found = any(installed_library(stem, environ) for stem in ("libnccl.so", "librccl.so"))
+        return not self.problems(environ) if found else None
+
     def problems(self, environ: Mapping[str, str]) -> list[str]:
         problems = []
         library = installed_library("libnccl.so", environ)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,11 +9,10 @@ from typing import TYPE_CHECKING
 from synth.kinds import Kind
 from synth.table import ANY_DTYPE, Request, Table, TunerRow
 from synth.targets.runtime import Runtime, queue_pair_settings
+from synth.targets.serving import CLUSTER_FILE, INTERCEPT, VARIABLE, Serving
 
 if TYPE_CHECKING:
     from synth.topology.model import Cluster
-
-CLUSTER_FILE = "cluster.toml"
 
 
 class TorchRuntime(Runtime):
@@ -35,8 +33,8 @@ class TorchRuntime(Runtime):
         return queue_pair_settings(table)
 
     def environment(self, table: Table, folder: Path, plans: Sequence[str]) -> dict[str, str]:
-        options = {"spec": str(folder / CLUSTER_FILE), "effort": table.request.effort}
-        return self.settings(table) | {"SYNTH_TORCH": json.dumps(options)}
+        serving = Serving(str(folder / CLUSTER_FILE), effort=table.request.effort, bundle=str(folder))
+        return self.settings(table) | {VARIABLE: serving.encode(), INTERCEPT: "1"}
 
     def files(self, cluster: Cluster, rows: Sequence[TunerRow]) -> dict[str, str]:
         from synth.topology.documents import format_description

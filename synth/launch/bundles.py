@@ -1,0 +1,92 @@
+"""A bundle that `tune`, `bench` or `job` has written, checked for a launch from wherever it now lies."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from synth.errors import InputError
+from synth.files import read_text
+from synth.kinds import Kind
+from synth.launch.provision import Provision, require_loadable
+from synth.table import Request, Table
+from synth.targets.registry import runtime_for
+from synth.targets.runtime import Runtime
+from synth.tuning import contents, folders
+from synth.tuning.cache import users_cache
+from synth.tuning.choices import read_choices
+
+
+class _Row(msgspec.Struct):
+    file: str | None = None
+
+
+class _Listing(msgspec.Struct):
+    """What a launch needs of `table.json`."""
+
+    format: int
+    target: str
+    ranks: int
+    nodes: int
+    dtype: str
+    queue_pairs: int
+    rows: list[_Row]
+    settings: dict[str, str] = {}  # further variables that its times rest on
+
+
+@dataclass(frozen=True)
+class StoredBundle:
+    folder: Path
+    runtime: Runtime
+    listing: _Listing
+    serves: bool  # whether its plans reach a job through interception
+
+    @staticmethod
+    def at(path: str | os.PathLike[str]) -> StoredBundle:
+        folder = Path(path).absolute()
+        file = folder / contents.TABLE_FILE
+        if not file.exists():
+            raise InputError(
+                f"{path} has no {file.name}, so is no bundle. Write one with `synth tune` or `synth bench`."
+            )
+        try:
+            listing = msgspec.json.decode(read_text(file), type=_Listing)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{file} is damaged: {error}. Write the bundle again.") from error
+        if listing.format != contents.FORMAT:
+            raise InputError(
+                f"{file} has format {listing.format}, which this release cannot read. Upgrade synth."
+            )
+        runtime = runtime_for(listing.target)
+        serves = bool(read_choices(folder).choices) or runtime.plans_itself
+        return StoredBundle(folder, runtime, listing, serves)
+
+    def provision(self) -> Provision:
+        """For a runtime that reads the folder itself. A plan that differs on one node would hang the job."""
+        folder, runtime, listing = self.folder, self.runtime, self.listing
+        runtime.check_folder(folder)
+        plans = [row.file for row in listing.rows if row.file]
+        if damaged := [plan for plan in plans if not folders.is_own_plan(folder / plan)]:
+            raise InputError(f"{folder / damaged[0]} is missing or altered. Write the bundle again.")
+        request = Request(Kind.ALLREDUCE, True, runtime.name, listing.dtype, "normal")
+        table = Table(request, listing.ranks, listing.nodes, listing.queue_pairs, ())
+        env, warnings = contents.variables(runtime, table, folder, plans, os.environ)
+        if any(
+            not (folder / name).exists() for name in runtime.file_names
+        ):  # the first release compiled nothing
+            built = {
+                str(folder / name): str(path)
+                for name, path in runtime.libraries(users_cache().folder / "compiled").items()
+            }
+            env = {name: built.get(value, value) for name, value in env.items()}
+        for path in (
+            Path(value) for value in env.values() if value.startswith(os.sep) and os.pathsep not in value
+        ):
+            if not path.exists():
+                raise InputError(f"{path} is missing. Write the bundle again.")
+            if path.suffix == ".so":
+                require_loadable(path)
+        return Provision(folder, (table,), "bundle", plans, env, warnings)
