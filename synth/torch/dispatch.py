@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import cache, lru_cache, partial
 from typing import TYPE_CHECKING, Any
@@ -18,7 +19,7 @@ from synth.torch.agreement import AbsenceError
 from synth.torch.operators import Call
 from synth.torch.peers import is_capturing
 from synth.torch.reduction import Reduction
-from synth.torch.session import Group, Memo, Prepared, Session, session_of
+from synth.torch.session import Declined, Group, Memo, Prepared, Session, session_of
 from synth.torch.signature import Signature
 
 if TYPE_CHECKING:
@@ -30,13 +31,13 @@ PATIENCE_S = 60.0
 
 _MOST_ABSENCES = 3  # in a row, after which a group confers no more
 _MOST_DECISIONS = 256  # of one group: each takes planning
-_LONGEST_PAUSE = 1024  # uneven calls that go to torch unseen
+_MOST_DOUBLINGS = 9  # of the number of uneven calls that go to torch unseen
 _BACKENDS = ("gloo", "nccl")
 _OPERATORS = {op.value: op for op in dist.ReduceOp.RedOpType.__members__.values() if op.name != "PREMUL_SUM"}
 
 
 def dispatch(process_group: dist.ProcessGroup, group: Group, call: Call, key: object) -> Any:
-    """The boxed work, or None if torch is to serve. A call that torch will always serve is noted by `key`."""
+    """The boxed work, or None if torch is to serve. `key` notes it where that holds for later calls too."""
     if not (tensors := call.inputs or call.outputs):
         return None
     try:
@@ -56,8 +57,7 @@ class _Dispatcher:
     served: Memo[tuple[Prepared, Reduction | None] | None] = field(default_factory=Memo)  # None: seen once
     absences: int = 0
     exchanger: Exchanger | None = None
-    pause: int = 0  # how many uneven calls go unseen after the next that no plan serves
-    unseen: int = 0  # how many more go unseen now
+    vain_looks: Counter[object] = field(default_factory=Counter)  # in a row, at uneven calls, by key
 
     def dispatch(self, call: Call, key: object) -> Any:
         session, peers = self.session, self.session.peers
@@ -69,7 +69,7 @@ class _Dispatcher:
         ):
             prepared = session.prepared(signature)
         elif call.kind is Kind.ALLTOALLV:
-            prepared = self._uneven(call, signature)
+            prepared = self._uneven(call, signature, key)
         else:
             prepared, reduction = self._even(signature, None if call.op is None else call.op.op(), key)
         session.count(prepared)
@@ -94,7 +94,7 @@ class _Dispatcher:
         if decision is None or decision.engine is None:
             prepared = session.prepared(signature)
             if decision is None or decision.is_final:
-                session.group.declined.keep(key, session.announce(signature, prepared))
+                session.group.declined.keep(key, Declined(session.announce(signature, prepared)))
             return prepared, None
         if not (is_new or _serving().force or (signature, op) in self.served) and decision.must_recur:
             self.served.keep((signature, op), None)
@@ -143,12 +143,26 @@ class _Dispatcher:
             self.decisions[class_of_call] = decision
         return decision, True
 
-    def _uneven(self, call: Call, signature: Signature) -> Prepared:
+    def _uneven(self, call: Call, signature: Signature, key: object) -> Prepared:
         """To see the traffic costs a gather. So after each look in vain, twice as many calls go unseen."""
-        session, peers = self.session, self.session.peers
-        self.unseen -= 1
-        if self.unseen >= 0 or not self._may_serve(Kind.ALLTOALL) or is_capturing(peers.device):
+        session = self.session
+        if (declined := session.group.declined.get(key)) and declined.left:
+            declined.left -= 1
             return session.prepared(signature)
+        if is_capturing(session.peers.device):
+            return session.prepared(signature)
+        prepared = self._looked_at(call, signature) if self._may_serve(Kind.ALLTOALL) else None
+        self.vain_looks[key] = 0 if prepared and prepared.runner else self.vain_looks[key] + 1
+        if self.vain_looks[key]:
+            unseen = 2 ** min(self.vain_looks[key] - 1, _MOST_DOUBLINGS) - 1 if prepared else -1
+            prepared = prepared or session.prepared(signature)
+            session.group.declined.keep(key, Declined(None if _serving().record else prepared, unseen))
+        assert prepared is not None
+        return prepared
+
+    def _looked_at(self, call: Call, signature: Signature) -> Prepared | None:
+        """None if torch serves all of the group's uneven calls."""
+        session, peers = self.session, self.session.peers
         from synth.torch.uneven import Exchanger, require_arrivals, split_bytes
 
         if self.exchanger is None and self.absences < _MOST_ABSENCES:
@@ -158,8 +172,7 @@ class _Dispatcher:
                 if self._may_retry(error):
                     return session.prepared(signature)
         if self.exchanger is None or self.exchanger.lanes is None:
-            self.unseen = 1 << 62
-            return session.prepared(signature)
+            return None
 
         def side(name: str, tensors: Any, at: int) -> list[int]:
             if not call.fits(signature, peers.rank, peers.ranks) or (
@@ -173,12 +186,9 @@ class _Dispatcher:
             )
 
         traffic, _ = self.exchanger.gather(partial(side, "input", call.inputs, 1))
-        prepared = traffic.prepare(
+        return traffic.prepare(
             signature.dtype, lambda: require_arrivals(side("output", call.outputs, 0), traffic.splits[0])
         )
-        self.pause = 0 if prepared.runner else min(2 * self.pause + 1, _LONGEST_PAUSE)
-        self.unseen = self.pause // 2
-        return prepared
 
     def _may_serve(self, kind: Kind) -> bool:
         serving, peers = _serving(), self.session.peers

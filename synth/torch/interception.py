@@ -118,12 +118,16 @@ def _kernel(parse: Callable[..., Call], key_of: Key, stock: Kernel) -> Kernel:
         if device is None:
             return stock(below, *arguments)
         process_group = unbox(arguments[group_at])
-        group, key = groups.get(process_group) or group_of(process_group), (parse, device, key_of(arguments))
-        if (declined := group.declined.get(key)) is not None:
-            declined.tally.count += 1
-            group.last_run = declined.run
+        group, key = (
+            groups.get(id(process_group)) or group_of(process_group),
+            (parse, device, key_of(arguments)),
+        )
+        if (declined := group.declined.get(key)) and declined.left and (prepared := declined.prepared):
+            declined.left -= 1
+            prepared.tally.count += 1
+            group.last_run = prepared.run
         else:
-            work = _dispatch()(process_group, group, parse(*arguments), None if key[2] is None else key)
+            work = _dispatch()(process_group, group, parse(*arguments), key)
             if work is not None:
                 return (arguments[0], work) if has_tensors else work
         if not group.has_served:

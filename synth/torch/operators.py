@@ -294,14 +294,18 @@ def _of_tensor(at: int) -> Key:
 
 def _of_list(at: int, root_at: int | None = None) -> Key:
     def key(arguments: tuple[Any, ...]) -> object:
-        tensors = arguments[at]
-        return (tensors and (_bytes(tensors), tensors[0].dtype, root_at and arguments[root_at])) or None
+        tensors, root = arguments[at], root_at and arguments[root_at]
+        if len(tensors) == 1:
+            return tensors[0].nbytes, tensors[0].dtype, root
+        return *((tensor.nbytes, tensor.dtype) for tensor in tensors), root
 
     return key
 
 
-def _of_even_alltoall(arguments: tuple[Any, ...]) -> object:
-    return None if arguments[3] or arguments[4] else (arguments[1].nbytes, arguments[1].dtype)
+def _of_alltoall(arguments: tuple[Any, ...]) -> object:
+    """Ranks must agree on the key, and the sizes of an uneven one differ."""
+    input = arguments[1]
+    return input.dtype if arguments[3] or arguments[4] else (input.nbytes, input.dtype)
 
 
 OPERATORS: dict[Callable[..., Call], Key] = {
@@ -314,7 +318,7 @@ OPERATORS: dict[Callable[..., Call], Key] = {
     _reduce_scatter_base_: _of_tensor(1),
     reduce_scatter_: _of_list(0),
     reduce_scatter_tensor_coalesced_: _of_list(1),
-    alltoall_base_: _of_even_alltoall,
+    alltoall_base_: _of_alltoall,
     alltoall_: lambda _: None,
     broadcast_: _of_list(0, root_at=2),
     reduce_: _of_list(0, root_at=3),

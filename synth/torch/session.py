@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import sys
 import warnings
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -57,12 +57,20 @@ class Memo(dict[Any, _Value]):
 
 
 @dataclass(eq=False, slots=True)
+class Declined:
+    """A kind of intercepted call that goes to torch without further thought."""
+
+    prepared: Prepared | None  # None: each call is counted by its own size
+    left: int = -1  # how many more such calls do; negative: all
+
+
+@dataclass(eq=False, slots=True)
 class Group:
     """It holds no reference to torch's group, and goes with it."""
 
     sessions: dict[torch.device, Session] = field(default_factory=dict)
     last_run: Run | None = None
-    declined: Memo[Prepared] = field(default_factory=Memo)  # by interception, for good
+    declined: Memo[Declined] = field(default_factory=Memo)
     has_served: bool = False  # so that torch's own calls must keep their place among ours
     is_coalescing: bool = False  # the program holds a batch of the backend open
 
@@ -136,11 +144,15 @@ class Session:
                 print(warning, file=sys.stderr)
 
 
-groups: WeakKeyDictionary[dist.ProcessGroup, Group] = WeakKeyDictionary()
+groups: dict[int, Group] = {}
+"""By the `id` of torch's group: every intercepted call looks here, and a weak dictionary is slower."""
 
 
 def group_of(group: dist.ProcessGroup) -> Group:
-    return groups.get(group) or groups.setdefault(group, Group())
+    if id(group) not in groups:
+        groups[id(group)] = Group()
+        weakref.finalize(group, groups.pop, id(group)).atexit = False
+    return groups[id(group)]
 
 
 def session_of(group: dist.ProcessGroup, device: torch.device) -> Session:
