@@ -28,6 +28,7 @@ _SHOWN_CALLS = 24
 @job_options.target()
 @options.ideal
 @options.effort
+@options.output("Write a bundle for `synth run` here; for several jobs, a folder of them.", metavar="DIR")
 @click.option(
     "--hints", metavar="FILE", help="Write source routes for all connections, under pinned routing."
 )
@@ -92,7 +93,7 @@ def _print(plan: JobPlan) -> None:
         print_table((_row(call, is_traced) for call in calls[:_SHOWN_CALLS]), header)
     if len(calls) > _SHOWN_CALLS:
         click.echo(f"... and {len(calls) - _SHOWN_CALLS} more, which --json lists")
-    click.echo("\n".join(["", *plan.advice, *[f"Wrote {plan.path}."] * bool(plan.path)]))
+    click.echo("\n".join(["", *plan.advice, *[f"Wrote {plan.path}, for `synth run`."] * bool(plan.path)]))
 
 
 def _row(call: CallPlan, is_traced: bool) -> list[str]:

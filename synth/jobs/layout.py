@@ -106,6 +106,14 @@ def neighbours(groups: Ints) -> Ints:
     return np.stack([groups[:, :-1].ravel(), groups[:, 1:].ravel()], axis=1)
 
 
+def ranks_text(ranks: Ints) -> str:
+    """As a job file lists them."""
+    strides = np.unique(np.diff(ranks))
+    if len(ranks) > 2 and len(strides) == 1 and strides[0] > 0:
+        return f"{ranks[0]}-{ranks[-1]}" + (f":{strides[0]}" if strides[0] > 1 else "")
+    return ",".join(map(str, ranks.tolist()))
+
+
 def does_not_divide(sizes: Mapping[str, int | None], ranks: int) -> InputError:
     layout = " x ".join(f"{name} {size}" for name, size in sizes.items() if size and size > 1) or "one rank"
     return InputError(f"The hosts' {ranks} GPUs do not divide into {layout}. Change a size, or the hosts.")

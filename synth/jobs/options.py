@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 from synth.arrays import Ints
@@ -22,6 +22,7 @@ from synth.planner.result import Plan
 from synth.planner.search import Progress
 from synth.protocols import Protocol
 from synth.solve.bound import bound
+from synth.targets.registry import runtime_for
 from synth.topology.model import Cluster
 from synth.units import ELEMENT_BYTES
 
@@ -67,6 +68,7 @@ class Workshop:
     targets: tuple[str, ...]
     effort: str
     progress: Progress
+    tuned_kinds: Sequence[Kind] = ()  # for which the tuner may have rows
     _plans: dict[object, list[Plan]] = field(default_factory=dict)
     _curves: dict[object, Curve] = field(default_factory=dict)
     _stocks: dict[object, Stock | None] = field(default_factory=dict)
@@ -93,7 +95,10 @@ class Workshop:
             ):
                 return each
         cluster, asked_bytes = crowding.by_link(shape.cluster), size_bytes - size_bytes % width
-        made.append(plan(cluster, kind, asked_bytes, target=target, dtype=dtype, effort=self.effort))
+        most = asked_bytes if runtime_for(target).scans_folder else None  # its ranges may not overlap
+        made.append(
+            plan(cluster, kind, asked_bytes, target=target, dtype=dtype, max_size=most, effort=self.effort)
+        )
         return made[-1]
 
     def plan_curve(self, shape: Shape, made: Plan, crowding: Crowding) -> Curve:
@@ -112,8 +117,7 @@ class Workshop:
 
     def stock_curve(self, shape: Shape, library: Stock, pair: Pair, crowding: Crowding) -> Curve:
         if (key := (library, pair, crowding)) not in self._curves:
-            only = replace(library, pairs=(pair,), expected_us=None)
-            self._curves[key] = only.curve(crowding.by_kind(shape.cluster))
+            self._curves[key] = library.only(pair).curve(crowding.by_kind(shape.cluster))
         return self._curves[key]
 
     def bound_us(self, shape: Shape, kind: Kind) -> float:
@@ -172,16 +176,21 @@ class Siblings:
     def tuner_options(self, kind: Kind) -> list[Option]:
         libraries = [self.workshop.stock(shape, kind, self.queue_pairs) for shape in self.priced]
         pairs = [library.pairs if library else () for library in libraries]
-        return [Option(pair) for pair in pairs[0] if all(pair in own for own in pairs)]
+        return [
+            Option(pair)
+            for pair in pairs[0]
+            if kind in self.workshop.tuned_kinds and all(pair in own for own in pairs)
+        ]
 
     def plan_options(
         self, kind: Kind, size_bytes: int, dtype: str, load: Load, under_us: float = math.inf
     ) -> Iterator[Option]:
         """For each target: plans made as if each group were alone and, if sharing slows them, others.
 
-        A target has none if some group would take `under_us` even alone.
+        A target has none if some group would take `under_us` even alone, or borrows a NIC: a job's own
+        process groups are planned on their own GPUs.
         """
-        for target in self.workshop.targets if self.priced is self.shapes else ():
+        for target in self.workshop.targets if self.priced is self.shapes and not self.borrowing[1] else ():
             made_for = partial(
                 self.workshop.plan, kind=kind, size_bytes=size_bytes, dtype=dtype, target=target
             )

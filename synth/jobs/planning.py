@@ -14,6 +14,7 @@ from synth.errors import InputError
 from synth.files import StrPath
 from synth.importers import loading
 from synth.jobs.arrangement import Arrangement
+from synth.jobs.bundles import bundle_folders, write_bundle
 from synth.jobs.hosts import ranks_of_hosts
 from synth.jobs.joint import Fabric, arrange
 from synth.jobs.layout import does_not_divide
@@ -22,8 +23,9 @@ from synth.jobs.model import Job
 from synth.jobs.options import Workshop
 from synth.jobs.result import JobPlan, job_plan
 from synth.solve.choice.pinning import require_pinned
-from synth.table import parse_effort
+from synth.table import STOCK, parse_effort
 from synth.targets import registry
+from synth.topology.hostlists import natural_order
 from synth.topology.model import Cluster
 
 if TYPE_CHECKING:
@@ -41,6 +43,7 @@ def job(
     target: str | None = None,
     ideal: bool = False,
     effort: str = "normal",
+    output: StrPath | None = None,
     hints: StrPath | None = None,
     progress: Progress = lambda _what, _share: None,
     **description: Any,
@@ -58,11 +61,15 @@ def job(
     if hints is not None:
         require_pinned(given.jobs[0].cluster)
         files.require_writable(hints)
+    folders = [] if output is None else bundle_folders(output, given.jobs)
     plans, final = plan_jobs(given, keep_order=keep_order)
     if hints is not None:
         if final.routes is None:
             raise InputError("The jobs have no connections, or too many, to pin. Leave out --hints.")
         final.routes.write(hints)
+    for number, folder in enumerate(folders):
+        warnings = *plans[number].warnings, *write_bundle(folder, final.jobs[number], plans[number])
+        plans[number] = replace(plans[number], path=str(folder), warnings=tuple(dict.fromkeys(warnings)))
     return plans if len(plans) > 1 else plans[0]
 
 
@@ -80,10 +87,7 @@ def as_given(
     progress: Progress,
 ) -> Fabric:
     """The jobs on their hosts or else on the first that are free, with the stock library as it comes."""
-    workshop = Workshop(_targets(target, cluster), parse_effort(effort), progress)
-    description = cluster.description
-    if description.nodes is None and not description.hosts and cluster.node.nics and not description.ranks:
-        cluster = _grown(cluster, sources)
+    workshop, cluster = _workshop(cluster, target, parse_effort(effort), progress), _fitted(cluster, sources)
     cluster = cluster.ideal() if ideal else cluster
     placed: dict[Source, tuple[Job, Ints]] = {}
     is_free = np.ones(cluster.ranks, bool)
@@ -96,17 +100,29 @@ def as_given(
     return Fabric([Arrangement(workshop, placed[each][0], cluster, placed[each][1]) for each in sources])
 
 
-def _targets(target: str | None, cluster: Cluster) -> tuple[str, ...]:
-    """By default, those whose plans serve an unchanged program."""
+def _workshop(cluster: Cluster, target: str | None, effort: str, progress: Progress) -> Workshop:
+    """By default, with all that an unchanged program can use. Our tuner displaces another only if asked."""
+    tuner = registry.runtime_for(STOCK)
     if target is None or str(target).lower() == "auto":
-        return ("torch",)
-    name = registry.parse_target(target, cluster.gpu.vendor)
-    return (name,) if registry.REGISTRY[name].target else ()
+        runtimes = [each for each in registry.runtimes() if each.plans_itself]
+    elif (named := registry.runtime_for(target)) is tuner:
+        return Workshop((), effort, progress, tuner.kinds)
+    else:
+        runtimes = [named]
+    is_tuned = all(each.plans_itself for each in runtimes) and not tuner.displaces(cluster)
+    return Workshop(tuple(each.name for each in runtimes), effort, progress, tuner.kinds if is_tuned else ())
 
 
-def _grown(cluster: Cluster, sources: Sequence[Source]) -> Cluster:
-    """A cluster that does not say how many nodes it has gets as many as the jobs need."""
-    if any(source.hosts for source in sources):
+def _fitted(cluster: Cluster, sources: Sequence[Source]) -> Cluster:
+    """A cluster that says nothing of particular nodes takes the jobs' hosts, or the nodes that they need."""
+    described = cluster.description
+    if described.hosts or described.faults or described.ranks or not cluster.node.nics:
+        return cluster
+    if all(source.hosts for source in sources):
+        names = sorted({name for source in sources for name in source.hosts or ()}, key=natural_order)
+        is_own = set(names) <= set(cluster.hosts) or described.nodes not in (None, len(names))
+        return cluster if is_own else loading.cluster(cluster, hosts=names)
+    if described.nodes or any(source.hosts for source in sources):
         return cluster
     needed = sum(source.job(None).ranks for source in sources)
     return cluster if needed <= cluster.ranks else loading.cluster(cluster, nodes=-(-needed // cluster.ranks))

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from synth.arrays import Ints
 from synth.jobs.arrangement import Arrangement
 from synth.jobs.hosts import host_names
 from synth.jobs.joint import Fabric
+from synth.jobs.layout import ranks_text
 from synth.jobs.model import Call
 from synth.jobs.options import LEAST_GAIN, Option, Price
 from synth.jobs.settings import required_action
@@ -218,22 +218,15 @@ def _slow_groups(start: Arrangement, calls: Sequence[CallPlan]) -> Iterator[str]
     }
     for group in sorted(slow, key=lambda group: -slow[group])[:_NAMED]:
         hosts = ",".join(compress_hosts(host_names(start.cluster, start.ranks[list(group)])))
+        ranks = _some(ranks_text(np.array(group)).split(","), 8)
         example = f"{largest[group].collective} of {format_size(largest[group].size_bytes)}"
         yield (
-            f"The group of ranks {_listed(np.array(group))} on {hosts} is far slower than its links allow: "
+            f"The group of ranks {ranks} on {hosts} is far slower than its links allow: "
             f"its calls, such as {example}, took {slow[group]:.1f}x the prediction at best. "
             "Look for a late rank, or test its links with `synth probe`."
         )
     if len(slow) > _NAMED:
         yield f"In all, {len(slow)} of the {len(sums)} groups that the traces time are that slow."
-
-
-def _listed(ranks: Ints) -> str:
-    """As a job file lists them."""
-    strides = np.unique(np.diff(ranks))
-    if len(ranks) > 2 and len(strides) == 1 and strides[0] > 0:
-        return f"{ranks[0]}-{ranks[-1]}" + (f":{strides[0]}" if strides[0] > 1 else "")
-    return _some([str(rank) for rank in ranks.tolist()], 8)
 
 
 def _some(names: Sequence[str], most: int = _NAMED) -> str:

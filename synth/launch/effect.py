@@ -82,10 +82,9 @@ class Launch:
         name = cluster.name if cluster and not self.bundle else str(self.options.cluster)
         where = f"{name}, {nodes} node{'s' * (nodes > 1)}, {ranks} ranks"
         overruled = any(not name.startswith("NCCL_IB_") for name in kept)
+        parts = self._served(serving.targets, intercepts, where, overruled) if serving and self.serves else []
         if provision:
-            parts = self._loaded(provision, f"for {where} (source: {source})", overruled)
-        else:
-            parts = self._served(serving.targets if serving else (), intercepts, where, overruled)
+            parts += self._loaded(provision, f"for {where} (source: {source})", overruled)
         if kept:
             parts.insert(1, f"your {', '.join(kept)} kept{', which takes precedence' * overruled}")
         message = " ".join(f"synth: {'; '.join(parts)}".splitlines()).removesuffix(".") + "."

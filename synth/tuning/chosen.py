@@ -38,12 +38,12 @@ def write_bundle(
         )
         contents.add_files(draft, runtime, cluster)
         contents.add_table(
-            draft, table, [_listed(choice) for choice in choices], cluster=cluster.name, check=()
+            draft, table, [listed_choice(choice) for choice in choices], cluster=cluster.name, check=()
         )
         draft.publish(bundle.own_files(folder))
 
 
-def _listed(choice: Choice) -> contents.ListedRow:
+def listed_choice(choice: Choice) -> contents.ListedRow:
     sizes, plan = class_range(choice.size_bytes), choice.plan
     return {
         "collective": choice.collective.value,

@@ -238,3 +238,8 @@ def test_place_and_compare_have_the_prices_of_job(run, tmp_path):
     arguments = "ndv5", "--nodes", 8, "--job", path
     assert "NCCL, placed" in run("place", *arguments).stdout
     assert "alltoall 64 MiB x 8, ep 4" in run("compare", "ndv4", *arguments).stdout
+
+
+def test_a_catalogue_machine_takes_the_jobs_own_hosts(tmp_path):
+    found = synth.job("ndv5", pair(tmp_path, ["gpu-[01-04]", "gpu-[11-14]"]), **STOCK)
+    assert [each.hosts[0] for each in found] == ["gpu-01", "gpu-11"]

@@ -1,6 +1,4 @@
-"""An ordinary training program: `training.py FOLDER MODE`, where the folder has a config.json."""
-
-import sys
+"""Ordinary training of the model whose config.json is in a folder."""
 
 import torch
 import torch.distributed as dist
@@ -36,7 +34,7 @@ def split_tensors(model, mesh, is_fused):
         "model.embed_tokens": RowwiseParallel(input_layouts=Replicate()),
         "lm_head": ColwiseParallel(output_layouts=Shard(-1), use_local_output=False),
     }
-    parallelize_module(model, mesh, ends)
+    parallelize_module(model, mesh, ends, src_data_rank=None)
     for layer in model.model.layers:
         plan = {f"self_attn.{name}_proj": ColwiseParallel() for name in "qkv"}
         plan["self_attn.o_proj"], norms = RowwiseParallel(), ["input_layernorm"]
@@ -48,11 +46,11 @@ def split_tensors(model, mesh, is_fused):
             norms.append("post_attention_layernorm")
         layouts = {"output_layouts": Replicate(), "desired_output_layouts": Replicate()}
         plan |= {norm: PrepareModuleOutput(**layouts, use_local_output=False) for norm in norms * is_fused}
-        parallelize_module(layer, mesh, plan)
+        parallelize_module(layer, mesh, plan, src_data_rank=None)
 
 
 def train(folder, mode):
-    dist.init_process_group("gloo")
+    """All ranks make the same weights, so none are sent at the start."""
     torch.manual_seed(0)
     config = AutoConfig.from_pretrained(folder)
     model, mesh = AutoModelForCausalLM.from_config(config), init_device_mesh("cpu", (dist.get_world_size(),))
@@ -71,8 +69,3 @@ def train(folder, mode):
             torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens.flatten()).backward()
         optimizer.step()
         optimizer.zero_grad()
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    train(*sys.argv[1:])
