@@ -63,25 +63,38 @@ class Conference:
         for each other for `patience_s`, and for the answer as long as the group's timeout.
         """
         try:
-            said = word()
+            try:
+                said = word()
+            except Exception as error:
+                if getattr(error, "shared_by", None) is not self:
+                    self._round_of(None, str(error) or repr(error), answer, patience_s)
+                raise
+            verdict, content = self._round_of(said, None, answer, patience_s)
+            if verdict != "answer":
+                raise (VerificationError if verdict == "dissent" else SynthError)(content)
         except Exception as error:
-            self._round_of(None, str(error) or repr(error), answer, patience_s)
+            error.shared_by = self  # type: ignore[attr-defined]
             raise
-        verdict, content = self._round_of(said, None, answer, patience_s)
-        if verdict != "answer":
-            raise (VerificationError if verdict == "dissent" else SynthError)(content)
         return content
 
     @contextmanager
     def agreeing(self, patience_s: float | None = None) -> Iterator[Claim]:
-        """Local work that ends in an error on every rank if it fails on one, or if their claims differ."""
-        claim = Claim()
+        """Work that ends in an error on every rank if it fails on one, or if their claims differ.
+
+        The work may itself confer, if it lets the errors of that pass.
+        """
+        claim, failure = Claim(), None
         try:
             yield claim
         except Exception as error:
-            self._round_of(None, str(error) or repr(error), self.require_alike, patience_s)
-            raise
-        self.ask(lambda: claim.text, self.require_alike, patience_s)
+            failure = error
+
+        def word() -> str:
+            if failure:
+                raise failure
+            return claim.text
+
+        self.ask(word, self.require_alike, patience_s)
 
     def require_alike(self, claims: Sequence[str]) -> None:
         for member, claim in zip(self.members, claims, strict=True):

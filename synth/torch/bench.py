@@ -98,7 +98,7 @@ def _measure(
 ) -> tuple[Choice | None, list[Measurement]]:
     """Nothing if memory is short."""
     contest = Contest(session, signature, settings, Nominator.nominate_all)
-    decision, plans = contest.decide(), contest.nomination.plans
+    decision, plans = contest.decide(), contest.plans
     session.worker.release()
     if (timings := decision.timings) is None:
         return None, []

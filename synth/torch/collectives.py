@@ -180,9 +180,8 @@ def _agree(
     if schedule is None and (peers.ranks == 1 or signature.size_bytes == 0):
         schedule = Schedule.whole("local", Collective(kind, peers.ranks, root=root), Moves.join([]))
     force = settings.force or bool(reduction and not reduction.is_built_into(peers.backend_name))
-    decision = Contest(
-        session, signature, settings, partial(Nominator.nominate, given=schedule, force=force)
-    ).decide()
+    nominate = partial(Nominator.nominate, given=schedule, force=force)
+    decision = Contest(session, signature, settings, nominate, reduction=reduction).decide()
     with peers.conference.agreeing():
         prepared = decision.prepare(session, signature, reduction)
         _require_room(session, signature, prepared, output, input)

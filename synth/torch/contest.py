@@ -56,7 +56,9 @@ class Contest:
         settings: Settings,
         nominate: Callable[[Nominator], Nomination],
         patience_s: float | None = None,
+        reduction: Reduction | None = None,
     ) -> None:
+        """`reduction` is the only one that the decision is for, if there is such a one."""
         self._session, self._signature, peers = session, signature, session.peers
         self._nominator: Nominator | None = None
 
@@ -69,71 +71,77 @@ class Contest:
         )
         if self.nomination.warning:
             session.warn(self.nomination.warning)
-        self._engines: list[Engine] = []
-        self._runners: list[Runner] = []
+        self._loaded: list[tuple[StoredPlan, Engine, Runner]] = []
         self._trial: Trial | None = None
         self._must_wait = self.nomination.needs_trial and is_capturing(peers.device)
-        if self._must_wait or not (self.nomination.plans or self.nomination.needs_trial):
+        if self._must_wait:
             return
-        try:
-            with peers.conference.agreeing():
-                self._load()
-        except Exception as error:
-            if not self.nomination.needs_trial or isinstance(error, dist.DistError):
-                raise
-            self._engines, self._trial = [], None
-            session.warn(f"torch serves {signature.describe(peers.ranks)}, which can have no trial. {error}")
+        self._load(reduction)
+        if self.nomination.needs_trial and (self._loaded or not self.nomination.plans):
+            self._make_trial()
+
+    @property
+    def plans(self) -> list[StoredPlan]:
+        """Those of the nominated that every rank can run."""
+        return [plan for plan, _, _ in self._loaded]
 
     def decide(self) -> Decision:
         """An error in a trial's collectives leaves the group in no known state, so it must end the job."""
-        plans, session = self.nomination.plans, self._session
-        if self._engines:
+        session, stock_runs, timings = self._session, self.nomination.stock_runs, None
+        if self._loaded:
             session.connect()
-        if self._trial is None:
-            return (
-                Decision(plans[0], self._engines[0], stock_runs=self.nomination.stock_runs)
-                if self._engines
-                else Decision(is_final=not self._must_wait)
-            )
-        if self._nominator:
-            self._nominator.begin_trial()
-        timings = hold(
-            session,
-            self._trial,
-            [partial(session.run, runner) for runner in self._runners],
-            self.nomination.stock_runs,
-        )
-        winner = timings.winner
-        if self._nominator:
-            self._nominator.end_trial(None if winner is None else plans[winner])
-        report(session, self._signature, [plan.algorithm for plan in plans], timings)
-        return (
-            Decision(timings=timings)
-            if winner is None
-            else Decision(
-                plans[winner], self._engines[winner], timings, stock_runs=self.nomination.stock_runs
-            )
-        )
+        winner = 0 if self._loaded else None
+        if self._trial:
+            if self._nominator:
+                self._nominator.begin_trial()
+            contenders = [partial(session.run, runner) for _, _, runner in self._loaded]
+            timings = hold(session, self._trial, contenders, stock_runs)
+            winner = timings.winner
+            if self._nominator:
+                self._nominator.end_trial(None if winner is None else self.plans[winner])
+            report(session, self._signature, [plan.algorithm for plan in self.plans], timings)
+        if winner is None:
+            return Decision(timings=timings, is_final=not self._must_wait)
+        return Decision(*self._loaded[winner][:2], timings, stock_runs=stock_runs)
 
-    def _load(self) -> None:
+    def _load(self, reduction: Reduction | None) -> None:
+        """All for a trial, and else the first that loads. It is an error if that leaves nothing to serve."""
         peers, signature, nomination = self._session.peers, self._signature, self.nomination
-        plans = nomination.plans if nomination.needs_trial else nomination.plans[:1]
-        self._engines = [engine_for(plan.target)(plan, peers) for plan in plans]
-        if nomination.needs_trial:
-            reduction = (
-                Reduction.of(dist.ReduceOp.SUM, signature.dtype, peers.ranks)
-                if signature.kind.reduces
-                else None
-            )
-            for engine in self._engines:
-                runner = engine.runner(signature, reduction)
-                assert runner is not None, "an engine nominates only what it can sum"
-                self._runners.append(runner)
-            self._trial = Trial.of(
-                peers, signature, max((runner.scratch_bytes for runner in self._runners), default=0)
-            )
-            for runner in self._runners:
-                self._session.worker.scratch_for(runner)
+        if signature.kind.reduces and (nomination.needs_trial or not reduction):
+            reduction = Reduction.of(dist.ReduceOp.SUM, signature.dtype, peers.ranks)
+        for plan in nomination.plans:
+            try:
+                with peers.conference.agreeing():
+                    engine = engine_for(plan.target)(plan, peers)
+                    runner = engine.runner(signature, reduction)
+            except Exception as error:
+                is_last_hope = plan is nomination.plans[-1] and not nomination.needs_trial
+                if is_last_hope or isinstance(error, dist.DistError):
+                    raise
+                self._session.warn(f"No {plan.target} plan serves the ranks {peers.name}. {error}")
+                continue
+            self._loaded += [(plan, engine, runner)] if runner else []
+            if self._loaded and not nomination.needs_trial:
+                return
+
+    def _make_trial(self) -> None:
+        session, peers, runners = (
+            self._session,
+            self._session.peers,
+            [runner for _, _, runner in self._loaded],
+        )
+        try:
+            with peers.conference.agreeing():
+                scratch_bytes = max((runner.scratch_bytes for runner in runners), default=0)
+                self._trial = Trial.of(peers, self._signature, scratch_bytes)
+                for runner in runners:
+                    session.worker.scratch_for(runner)
+        except Exception as error:
+            if isinstance(error, dist.DistError):
+                raise
+            self._loaded, self._trial = [], None
+            what = self._signature.describe(peers.ranks)
+            session.warn(f"torch serves {what}, which can have no trial. {error}")
 
 
 def hold(session: Session, trial: Trial, contenders: list[Any], stock_runs: bool) -> Timings:

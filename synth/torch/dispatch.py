@@ -106,7 +106,11 @@ class _Dispatcher:
         except InputError:
             prepared, reduction = session.prepared(signature), None
         else:
-            prepared = decision.prepare(session, signature, reduction)
+            try:
+                prepared = decision.prepare(session, signature, reduction)
+            except SynthError as error:  # as when a build fails, which every rank learns
+                prepared = session.prepared(signature)
+                session.warn(f"torch serves {signature.describe(session.peers.ranks)}. {error}")
         self.served.keep((signature, op), (session.announce(signature, prepared), reduction))
         return prepared, reduction
 

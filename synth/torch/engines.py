@@ -35,7 +35,7 @@ class Engine(Protocol):
         """A bundle's plan, with what its file leaves to the job."""
 
     def __init__(self, plan: StoredPlan, peers: Peers) -> None:
-        """On every rank, and local."""
+        """All ranks call this and `runner` together, so both may confer."""
 
     def runner(self, signature: Signature, reduction: Reduction | None) -> Runner | None:
         """For any size of the plan's class. None, on every rank alike, if it cannot serve such a call."""
