@@ -10,7 +10,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from synth.errors import InputError
@@ -30,24 +30,29 @@ def shared_library(name: str, source: str, folder: Path, flags: Sequence[str] = 
     """The library built from `source`, whose file would be called `name`. It is kept in `folder`.
 
     The compiler is no part of the key, so a node without one uses what a like node has put in a shared
-    folder. A library's name ends in its checksum, and a damaged one is built again.
+    folder.
     """
-    inputs = repr([name, source, list(flags), sys.platform, platform.machine(), platform.libc_ver()])
-    stem = f"lib{Path(name).stem}-{_checksum(inputs.encode())}"
-    if found := _intact(folder, stem):
+    key = repr([name, source, list(flags), sys.platform, platform.machine(), platform.libc_ver()])
+    return built(f"lib{Path(name).stem}", key, ".so", folder, lambda: _compile(name, source, flags))
+
+
+def built(name: str, key: str, suffix: str, folder: Path, build: Callable[[], bytes]) -> Path:
+    """One process builds it for all. Its name ends in its checksum, and a damaged one is built again."""
+    stem = f"{name}-{_checksum(key.encode())}"
+    if found := _intact(folder, stem, suffix):
         return found
     with locked(folder / f"{stem}.lock"):
-        if found := _intact(folder, stem):
+        if found := _intact(folder, stem, suffix):
             return found
-        content = _compile(name, source, flags)
-        library = folder / f"{stem}-{_checksum(content)}.so"
-        with replacing(library) as stream:
+        content = build()
+        path = folder / f"{stem}-{_checksum(content)}{suffix}"
+        with replacing(path) as stream:
             stream.write(content)
-    return library
+    return path
 
 
-def _intact(folder: Path, stem: str) -> Path | None:
-    readable = (path for path in sorted(folder.glob(f"{stem}-*.so")) if os.access(path, os.R_OK))
+def _intact(folder: Path, stem: str, suffix: str) -> Path | None:
+    readable = (path for path in sorted(folder.glob(f"{stem}-*{suffix}")) if os.access(path, os.R_OK))
     return next((path for path in readable if path.stem.endswith(_checksum(path.read_bytes()))), None)
 
 
