@@ -13,7 +13,7 @@ from synth.arrays import Floats, group_rows
 from synth.errors import InfeasibleError, LimitError
 from synth.jobs.arrangement import Arrangement
 from synth.jobs.flows import Flows
-from synth.jobs.hosts import by_host, packed, ranks_by_host
+from synth.jobs.hosts import by_host, outer_levels, packed, ranks_by_host
 from synth.jobs.options import LEAST_GAIN
 from synth.jobs.sharing import ALONE, Load, Traffic
 from synth.solve.choice.pinning import Pinning, pin_connections
@@ -87,9 +87,10 @@ def arrange(given: Fabric, *, keep_order: bool) -> tuple[Fabric, Fabric]:
         gains = (tried.times_us / limits_us).sum() * gain < (best.times_us / limits_us).sum()
         return tried if gains and np.all(tried.times_us <= limits_us) else best
 
-    if not keep_order and (moved := _repacked(given.jobs)):
-        with suppress(InfeasibleError):
-            best = better([job.improved(ALONE, keep_order=False) for job in moved], LEAST_GAIN)
+    for spare in () if keep_order else (False, True)[: len(given.jobs)]:
+        if moved := _repacked(given.jobs, spare=spare):
+            with suppress(InfeasibleError):
+                best = better([job.improved(ALONE, keep_order=False) for job in moved], LEAST_GAIN)
     for _ in range(_ROUNDS if best.loads != [ALONE] else 0):
         start = best
         replies = [
@@ -104,8 +105,11 @@ def arrange(given: Fabric, *, keep_order: bool) -> tuple[Fabric, Fabric]:
     return separate, best
 
 
-def _repacked(jobs: Sequence[Arrangement]) -> list[Arrangement] | None:
-    """With the jobs that name no hosts packed into leaves and pods of their own, the largest first."""
+def _repacked(jobs: Sequence[Arrangement], *, spare: bool) -> list[Arrangement] | None:
+    """With the jobs that name no hosts packed into few leaves and pods, the largest first.
+
+    With `spare`, each keeps out of the pods and leaves that others use, as far as the free hosts allow.
+    """
     cluster = jobs[0].cluster
     table, moved = ranks_by_host(cluster), list(jobs)
     rows = {job: by_host(cluster, job.ranks) for job in jobs if job.job.hosts is None}
@@ -115,9 +119,13 @@ def _repacked(jobs: Sequence[Arrangement]) -> list[Arrangement] | None:
     is_free = table.min(axis=1) >= 0
     for job in jobs:
         is_free[cluster.machine.host_of_rank[job.ranks]] &= job in counts
+    taken = [rank for job in jobs if job not in counts for rank in job.ranks.tolist()]
     for job in sorted(counts, key=lambda job: -counts[job]):
-        hosts = packed(cluster, is_free, counts[job])
+        levels = reversed(outer_levels(cluster)) if spare else ()
+        pools = (is_free & ~np.isin(level.group[table[:, 0]], level.group[taken]) for level in levels)
+        hosts = packed(cluster, next((p for p in pools if p.sum() >= counts[job]), is_free), counts[job])
         is_free[hosts] = False
+        taken += table[hosts].ravel().tolist()
         moved[jobs.index(job)] = replace(job, ranks=table[hosts].ravel())
     is_same = all(set(a.ranks.tolist()) == set(b.ranks.tolist()) for a, b in zip(jobs, moved, strict=True))
     return None if is_same else moved

@@ -159,6 +159,13 @@ def test_jobs_without_hosts_get_leaves_of_their_own(tmp_path):
     assert first.time_us == first.alone_us < first.separate_us / 2
 
 
+def test_a_leaf_is_left_half_empty_if_that_keeps_jobs_apart(tmp_path):
+    jobs = [job_file(tmp_path / f"{name}.toml", ("alltoall", "dp", "256MB"), tp=8, dp=3) for name in "ab"]
+    first, second = synth.job(make(**TREE | {"nodes_per_leaf": 2}), jobs, target="nccl")
+    assert set(second.hosts) == {"node4", "node5", "node6"}
+    assert first.time_us == first.alone_us < first.separate_us / 1.8
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_planning_together_is_never_worse_than_planning_apart(tmp_path, seed):
     rng = random.Random(seed)
