@@ -2,6 +2,7 @@ import gzip
 import json
 import pickle
 import random
+from pathlib import Path
 
 import pytest
 
@@ -143,6 +144,13 @@ def test_a_dump_reads_as_a_pickle_and_as_json(tmp_path, encode):
     assert job.calls[0].measured_us[0] == 500
 
 
+def test_a_dump_says_that_it_leaves_out_a_call_of_unknown_name(tmp_path):
+    entries = [*DUMP["entries"], DUMP["entries"][0] | {"profiling_name": "nccl:shuffle"}]
+    known, more = (loaded(saved(tmp_path / "d.json", each)) for each in (DUMP, DUMP | {"entries": entries}))
+    assert summary(more) == summary(known) and more.assumptions[1:] == known.assumptions
+    assert "'nccl:shuffle'" in more.assumptions[0]
+
+
 def test_a_pickle_runs_no_code(tmp_path):
     class MakesAFile:
         def __reduce__(self):
@@ -167,6 +175,11 @@ def test_a_log_counts_one_process_and_says_what_it_takes_the_groups_to_be(tmp_pa
 def test_a_record_is_divided_by_its_steps(tmp_path):
     job = loaded(saved(tmp_path / "record.json", RECORD))
     assert (summary(job), job.calls[0].groups.tolist()) == ({("allgather", 2, 1024): 4}, [[0, 2], [1, 3]])
+
+
+def test_the_stored_record_opens():
+    job = loaded(Path(__file__).parents[1] / "stored" / "record-1.json")
+    assert (job.ranks, len(job.calls), summary(job)["allgather", 4, 1968128]) == (4, 4, 4)
 
 
 SAMPLES = {"profile": json.dumps(PROFILE, indent=1), "dump": json.dumps(DUMP, indent=1), "log": LOG}

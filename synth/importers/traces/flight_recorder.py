@@ -33,6 +33,8 @@ def read_dump(path: StrPath) -> Trace:
     for entry in dump["entries"]:
         name, types = entry["profiling_name"], [*entry["input_dtypes"], *entry["output_dtypes"]]
         if not (collective := calls.collective_named(name)) or not types:
+            if types and not trace.notes and not name.endswith(("barrier", "coalesced")):
+                trace.notes.append(f"Calls such as {name[:40]!r} are no known collective, and are left out.")
             continue
         members = groups.get(entry["process_group"][0])
         if members and collective in (SEND, RECEIVE) and (ends := re.search(r"(\d+)(?:->|<-)(\d+)", name)):
