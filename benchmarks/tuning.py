@@ -10,7 +10,7 @@ import timeit
 from measure import print_table, run_synth
 
 import synth
-from synth.tuning import shipped
+from synth.planner import shipped
 from synth.tuning.recipes import Recipe, expand
 
 

@@ -54,8 +54,14 @@ _STAGES_SHOWN = 12
     "--expert-placement", metavar="FILE", help="The rank of each expert.  [default: in equal blocks]"
 )
 @click.option("--combine", is_flag=True, help="Plan the way back of the matrix.")
+@options.ideal
 @click.option(
-    "--ideal", is_flag=True, help="Use data-sheet link rates, and put the lightest link load first."
+    "--objective",
+    metavar="NAME",
+    help="time, or links: the lightest busiest link first.  [default: time; links under --ideal]",
+)
+@click.option(
+    "--templates/--no-templates", default=True, help="Without them, the LP and CP-SAT find every route."
 )
 @options.effort
 @click.option(
@@ -121,6 +127,7 @@ def _shape(plan: Plan) -> Iterator[tuple[str, str]]:
     blocks = plan.thread_blocks and f"{plan.thread_blocks} thread blocks"
     hops = f"{plan.steps} hop{'s' * (plan.steps != 1)}"
     yield "Algorithm", ", ".join(part for part in (plan.algorithm, hops, plan.protocol, blocks) if part)
+    yield "Origin", plan.origin
     for place, stage in enumerate(plan.stages[:_STAGES_SHOWN]):
         yield "" if place else "Stages", str(stage)
     if len(plan.stages) > _STAGES_SHOWN:

@@ -151,7 +151,13 @@ def _mixed(
 ) -> Iterator[Timing]:
     for kind, size_bytes, calls in entries:
         try:
-            best = plan(cluster, kind, size_bytes, target=target or LINKS_ONLY, ideal=ideal, effort=effort)
+            best = plan(
+                cluster.ideal() if ideal else cluster,
+                kind,
+                size_bytes,
+                target=target or LINKS_ONLY,
+                effort=effort,
+            )
         except SynthError as error:
             raise type(error)(f"{kind} on {name}: {error}") from error
         figures = best.algorithm, best.time_us, best.bound_us, best.baseline_us

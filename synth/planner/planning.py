@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from synth import dsl
+from synth.budget import Budget
 from synth.costmodel.stock import stock_curve
 from synth.errors import InfeasibleError, InputError, LimitError, unknown_name
 from synth.files import StrPath
 from synth.importers import loading
 from synth.importers.matrices import Table
 from synth.kinds import Kind
+from synth.planner import shipped
 from synth.planner.advice import plan_advice
 from synth.planner.result import Plan, plan_of
-from synth.planner.search import Progress, Search
+from synth.planner.search import OBJECTIVES, Progress, Search
 from synth.planner.uneven import plan_uneven
 from synth.protocols import Protocol
 from synth.schedule import Schedule
-from synth.solve.budget import Effort
+from synth.schedule.stored import from_document
 from synth.solve.choice.pinning import pin
 from synth.solve.sketch import Sketch, read_sketch
+from synth.solve.solver import Solver, origin_of
 from synth.solve.templates.baselines import BASELINES
+from synth.table import Request, parse_effort
 from synth.targets.call import Call
 from synth.targets.registry import ON_STOCK_TORCH, target_for
 from synth.targets.target import Compiled
@@ -58,6 +63,8 @@ def plan(
     expert_placement: Table | None = None,
     combine: bool = False,
     ideal: bool = False,
+    objective: str | None = None,
+    templates: bool = True,
     effort: str = "normal",
     time_limit: float | None = None,
     progress: Progress = lambda _what, _share: None,
@@ -72,6 +79,9 @@ def plan(
         Kind.parse(collective),
     )
     machine = machine.ideal() if ideal else machine
+    objective = ("links" if ideal else "time") if objective is None else str(objective).lower()
+    if objective not in OBJECTIVES:
+        raise unknown_name("objective", objective, OBJECTIVES)
     max_scratch_bytes = None if max_scratch is None else parse_size(max_scratch, allow_zero=True)
     uneven: dict[str, Any] = {
         "matrix": matrix,
@@ -81,7 +91,7 @@ def plan(
     if kind is Kind.ALLTOALLV:
         _refuse(kind, size=size, root=root, algorithm=algorithm, protocol=protocol, sketch=sketch)
         _refuse(kind, min_size=min_size, max_size=max_size, in_place=in_place or None)
-        uneven |= {"target": target_for(target or ON_STOCK_TORCH).name, "effort": Effort.named(effort).name}
+        uneven |= {"target": target_for(target or ON_STOCK_TORCH).name, "effort": parse_effort(effort)}
         return plan_uneven(machine, combine=combine, max_scratch_bytes=max_scratch_bytes, **uneven)
     _refuse(kind, combine=combine or None, **uneven)
     call = Call(
@@ -96,18 +106,9 @@ def plan(
     if limits:
         limits.check(machine, kind, root)
         call = replace(call, max_blocks=limits.max_blocks, max_channels=limits.max_channels)
-    search = Search(
-        machine,
-        kind,
-        root=root,
-        effort=effort,
-        sketch=limits,
-        time_limit_s=time_limit,
-        links_first=ideal,
-        progress=progress,
-    )
-    with search.stop.on_interrupt():
-        found = _searched(search, call, algorithm)
+    solver = Solver(machine, kind, root, limits, Budget(time_limit), templates)
+    with solver.budget.on_interrupt():
+        found = _searched(Search(solver, call, parse_effort(effort), objective, progress), algorithm)
     alike: dict[str, Any] = {
         "target": call.target,
         "dtype": dtype,
@@ -115,22 +116,24 @@ def plan(
         "protocol": protocol,
     }
     alike |= {"root": root if kind.rooted else None, "sketch": sketch, "max_scratch": max_scratch}
+    alike |= {"objective": objective, "templates": templates}
     replan = partial(plan, machine, kind, effort="low", **alike)
     may_search = algorithm is None and time_limit is None and not found.stopped
     return replace(found, _advise=partial(plan_advice, machine, call, root, replan if may_search else None))
 
 
-def _searched(search: Search, call: Call, algorithm: Source | None) -> Plan:
-    cluster, solver = search.cluster, search.solver
+def _searched(search: Search, algorithm: Source | None) -> Plan:
+    solver, call, cluster = search.solver, search.call, search.solver.cluster
+    given, origin = (None, None) if algorithm is None else _given(solver, call, algorithm)
+    if given is None and solver.templates and solver.sketch is None:
+        _add_shipped(search)
     try:
-        outcome = (
-            search.solve(call) if algorithm is None else search.run(call, [_given(search, call, algorithm)])
-        )
+        for _ in search.run(None if given is None else [given]):
+            pass
+        winner, notes = search.winner()
     except LimitError as error:
         raise _blamed_on(solver.sketch, error) from None
-    warnings = [*cluster.warnings]
-    warnings += [*(solver.sketch.warnings if solver.sketch else ()), *outcome.warnings]
-    winner = outcome.winner
+    warnings = [*cluster.warnings, *(solver.sketch.warnings if solver.sketch else ()), *notes]
     if cluster.routing == "pinned":
         try:
             winner = _priced_as_pinned(cluster, call, winner)
@@ -144,9 +147,21 @@ def _searched(search: Search, call: Call, algorithm: Source | None) -> Plan:
         bound_us=solver.bound_us_per_byte * call.size_bytes,
         baseline_us=None if baseline is None else float(baseline.time_us(call.size_bytes)),
         warnings=warnings,
-        candidates=outcome.candidates,
-        stopped=search.stopped,
+        candidates=search.candidates(),
+        stopped=solver.budget.stopped,
+        origin=origin or origin_of(winner.schedule.algorithm),
     )
+
+
+def _add_shipped(search: Search) -> None:
+    """What a lookup would answer is a candidate too; but not from the cache, which some ranks may lack."""
+    cluster, call = search.solver.cluster, search.call
+    request = Request(search.solver.kind, call.in_place, call.target, call.dtype, shipped.EFFORT)
+    table = shipped.table_for(cluster, request)
+    if table and (row := table.row_at(call.size_bytes)).schedule and call.protocol in (None, row.protocol):
+        schedule = from_document(table.schedules[row.schedule])
+        with suppress(LimitError):
+            search.add(target_for(call.target).compile(cluster, schedule, call, row.lowering))
 
 
 def _blamed_on(sketch: Sketch | None, error: LimitError) -> LimitError:
@@ -170,9 +185,9 @@ def _priced_as_pinned(cluster: Cluster, call: Call, winner: Compiled) -> Compile
     return replace(winner, curve=again.curve)
 
 
-def _given(search: Search, call: Call, algorithm: Source) -> Schedule:
-    """A baseline by its name, or an algorithm in the DSL."""
-    cluster, solver, target = search.cluster, search.solver, target_for(call.target)
+def _given(solver: Solver, call: Call, algorithm: Source) -> tuple[Schedule, str]:
+    """A baseline by its name, or an algorithm in the DSL; and its origin."""
+    cluster, target, origin = solver.cluster, target_for(call.target), "template"
     target.max_peers(cluster, call)
     if isinstance(algorithm, str) and not algorithm.endswith(".py"):
         name = algorithm.lower().replace("-", "").replace("_", "").removeprefix("recursive")
@@ -180,7 +195,7 @@ def _given(search: Search, call: Call, algorithm: Source) -> Schedule:
             raise unknown_name("algorithm", algorithm, [*BASELINES, "FILE.py"])
         schedule = BASELINES[name](cluster, solver.kind, solver.root, partial(target.fits, call=call))
     else:
-        schedule = dsl.load(algorithm, cluster, solver.kind, solver.root)
+        schedule, origin = dsl.load(algorithm, cluster, solver.kind, solver.root), "dsl"
     if not target.fits(chunks := schedule.collective.buffer_chunks, call):
         raise InfeasibleError(
             f"The algorithm's {chunks} chunks do not divide the message's {call.elements} elements, so the "
@@ -190,7 +205,7 @@ def _given(search: Search, call: Call, algorithm: Source) -> Schedule:
         raise InfeasibleError(
             f"The algorithm does not follow `{key}` in {solver.sketch.source}. Drop one of the two."
         )
-    return schedule
+    return schedule, origin
 
 
 def _refuse(kind: Kind, **options: object) -> None:

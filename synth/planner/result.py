@@ -28,6 +28,8 @@ class Plan:
     ranks: int
     in_place: bool
     algorithm: str
+    origin: str
+    """Where its schedule came from: "solver", "template", "repair" or "dsl"."""
     protocol: str | None
     steps: int
     """The longest chain of hops."""
@@ -98,6 +100,7 @@ def plan_of(
     call: Call,
     compiled: Compiled,
     *,
+    origin: str,
     bound_us: float,
     baseline_us: float | None,
     warnings: Sequence[str] = (),
@@ -113,6 +116,7 @@ def plan_of(
         ranks=cluster.ranks,
         in_place=call.in_place,
         algorithm=schedule.algorithm,
+        origin=origin,
         protocol=compiled.protocol and compiled.protocol.value,
         steps=schedule.hops,
         channels=compiled.channels,

@@ -1,32 +1,39 @@
-"""The solver's schedules, lowered in the order of their price on links, and judged by the cost model."""
+"""Many schedules race for one budget. The cost model is the only judge.
+
+The search never knows its effort: it only gets one allowance after another. So more effort does all that less
+effort did, and then goes on.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import chain
 
 from synth.costmodel.links import analyse_schedule, busiest_link
 from synth.errors import LimitError, VerificationError
-from synth.kinds import Kind
 from synth.schedule import Schedule
-from synth.solve.budget import Effort, Stop
-from synth.solve.sketch import Sketch
 from synth.solve.solver import Solver
+from synth.table import EFFORTS, parse_effort
 from synth.targets.call import Call
 from synth.targets.registry import target_for
 from synth.targets.target import Compiled
-from synth.topology.model import Cluster
 
 Progress = Callable[[str, float | None], None]
 """Told what is going on and, if known, the share of the work that is done."""
 
-_MOVES_PER_LOWERING = 60_000  # a larger schedule uses up more than one of the effort's lowerings
+ALLOWANCES = (600, 2800, 25_000)
+"""The work that is done by the end of each effort. Past 64 GPUs, it grows with their square root."""
+
+OBJECTIVES = ("time", "links")
+
+_SOLVER_SHARE = 0.4  # of an allowance, while there are lowerings to try
+_THOROUGH = 10  # the last allowance also runs a solver that may work so much harder
 _BYTES_DOMINATE = 0.85  # of the price on links alone
 _EQUALLY_LIGHT = 1.015
-_NEAR = 1.1  # a lowering within this of the best time may yet win
+_GAIN = 0.998  # a try gains if it brings the time under this share
+_NEAR = 1.1  # a schedule that cannot hope for this multiple of the best time gets no more tries
 
 
 @dataclass(frozen=True)
@@ -42,205 +49,193 @@ class Candidate:
     outcome: str
 
 
-@dataclass(frozen=True, eq=False)
-class Outcome:
-    winner: Compiled
-    candidates: list[Candidate]
-    warnings: list[str]
+@dataclass(eq=False)
+class _Entrant:
+    """A schedule, and how its lowerings have fared."""
 
-
-@dataclass(frozen=True, eq=False)
-class _Trial:
     schedule: Schedule
     links_us: float
-    compiled: Compiled | None = None
+    load_us: float  # of its busiest link
+    lowerings: Iterator[Compiled] | None = None
+    best: Compiled | None = None
     time_us: float = math.inf
-    reason: str | LimitError = ""  # why it was not compiled
+    tries: int = 0
+    stale: int = 0  # tries since the last gain
+    work: float = 0.0
+    ended: bool = False
+    refusal: LimitError | None = None
 
-    def lowered(self, compiled: Compiled, call: Call) -> _Trial:
-        return replace(self, compiled=compiled, time_us=float(compiled.curve.time_us(call.size_bytes)))
+    def hope_us(self, leader: _Entrant, begun: list[str]) -> float:
+        """Decides whose turn it is, never who wins. Lowerings shrink only what is added to the links' time.
+
+        Hope fades with each try. A new schedule has less of it for each that was `begun`, and much less for
+        each of its own algorithm, so that near-duplicates wait. The factors were tuned on seeded requests.
+        """
+        if self.best:
+            added_us, share = self.time_us - self.links_us, 4 / (4 + self.tries + self.work / 100)
+        else:
+            crowd = 3 * begun.count(self.schedule.algorithm) + 0.4 * len(begun)
+            added_us, share = leader.time_us - leader.links_us, 0.85 / (1 + crowd)
+        return (self.links_us + added_us * (1 - share)) * (1 + 0.003 * self.stale)
 
 
+@dataclass(eq=False)
 class Search:
-    """Plans for one collective on one cluster. It remembers the solver's work from call to call.
+    """The plans for one call."""
 
-    The quickest prediction wins. With `links_first`, which is for comparing with a machine's optimum, a
-    large message takes the quickest among the plans whose busiest link is lightest.
-    """
+    solver: Solver
+    call: Call
+    effort: str = "normal"
+    objective: str = "time"
+    progress: Progress = lambda _what, _share: None
+    under_us: float = math.inf  # slower plans are of no use
+    entrants: dict[object, _Entrant] = field(default_factory=dict)
 
-    def __init__(
-        self,
-        cluster: Cluster,
-        kind: Kind,
-        *,
-        root: int = 0,
-        effort: str = "normal",
-        sketch: Sketch | None = None,
-        time_limit_s: float | None = None,
-        links_first: bool = False,
-        progress: Progress = lambda _what, _share: None,
-    ) -> None:
-        self.cluster, self.effort, self.progress = cluster, Effort.named(effort), progress
-        self.stop, self.links_first = Stop(time_limit_s), links_first
-        self.solver = Solver(cluster, kind, root, self.effort, sketch, self.stop)
+    def run(self, given: Iterable[Schedule] | None = None) -> Iterator[Compiled]:
+        """Each lowering that it tries, of the solver's schedules or of the `given` ones."""
+        solver, call, budget = self.solver, self.call, self.solver.budget
+        target, start, solved = target_for(call.target), budget.spent, 0.0
+        question = (
+            call.size_bytes,
+            lambda chunks: target.fits(chunks, call),
+            target.max_peers(solver.cluster, call),
+        )
+        coming = solver.schedules(*question) if given is None else iter(given)
+        scale, more = math.sqrt(min(max(solver.cluster.ranks, 64), 1024) / 64), True
+        allowances = [work * scale for work in ALLOWANCES[: 1 + EFFORTS.index(parse_effort(self.effort))]]
+        self.progress("Routing", None)
+        for level, allowance in enumerate(allowances):
+            if level == 2 and given is None:
+                thorough = replace(solver, thoroughness=_THOROUGH)
+                coming, more = chain(coming, thorough.schedules(*question)), True
+            while not self._has_answer or budget.lasts(start + allowance):
+                entrant, before = self._next(start + allowance - budget.spent), budget.spent
+                if more and (entrant is None or (solved < _SOLVER_SHARE * allowance and budget.lasts())):
+                    if more := (schedule := next(coming, None)) is not None:
+                        self._enter(schedule)
+                    solved += budget.spent - before
+                elif entrant:
+                    self.progress(
+                        f"Lowering {entrant.schedule.algorithm}", min(1, (before - start) / allowances[-1])
+                    )
+                    yield from self._try(entrant)
+                else:
+                    break
+        if given is None and not self._has_answer:
+            for schedule in solver.fallback(question[1]):
+                yield from self.run([schedule])
+
+    def add(self, compiled: Compiled) -> None:
+        """A plan that is known already."""
+        entrant = self._enter(compiled.schedule)
+        if (time_us := compiled.time_us(self.call.size_bytes)) < entrant.time_us:
+            entrant.best, entrant.time_us = compiled, time_us
+
+    def winner(self) -> tuple[Compiled, list[str]]:
+        """The best plan that passes its verifier, and the warnings about it."""
+        warnings: list[str] = []
+        self.progress("Verifying", None)
+        while (leader := self._leader) and leader.best:
+            findings = leader.best.verify()
+            if not (faults := [finding for finding in findings if not finding.warning]):
+                return leader.best, warnings + [
+                    each.message[0].upper() + each.message[1:] for each in findings
+                ]
+            leader.best, leader.refusal = None, LimitError("faulty")
+            warnings.append(f"A faulty candidate was dropped, which is a bug in synth: {faults[0]}")
+        if warnings:
+            raise VerificationError(warnings[0])
+        refused = min(self.entrants.values(), key=lambda entrant: (not entrant.refusal, entrant.links_us))
+        raise refused.refusal or LimitError()
+
+    def candidates(self) -> list[Candidate]:
+        leader = self._leader
+        ranked = sorted(
+            self.entrants.values(), key=lambda each: (each is not leader, each.time_us, each.links_us)
+        )
+        return [self._candidate(entrant, ranked[0]) for entrant in ranked]
 
     @property
-    def stopped(self) -> bool:
-        """Whether the clock or Ctrl-C cut any work short, so that another run may give another plan."""
-        return self.stop.cut_short
+    def _has_answer(self) -> bool:
+        return any(entrant.best or entrant.links_us >= self.under_us for entrant in self.entrants.values())
 
-    def schedules(self, call: Call) -> list[Schedule]:
-        target = target_for(call.target)
-        max_peers = target.max_peers(self.cluster, call)
-        self.progress("Routing", None)
-        return self.solver.schedules(call.size_bytes, partial(target.fits, call=call), max_peers)
+    @property
+    def _leader(self) -> _Entrant | None:
+        return min(
+            self._eligible(each for each in self.entrants.values() if each.best),
+            key=lambda each: each.time_us,
+            default=None,
+        )
 
-    def candidates(self, call: Call, under_us: float = math.inf) -> list[Compiled]:
-        """All that `best` would compare, unverified, except those that links alone put over `under_us`."""
-        trials = self._trials(self.schedules(call), call, under_us)
-        return [trial.compiled for trial in trials if trial.compiled]
+    def _eligible(self, entrants: Iterable[_Entrant]) -> list[_Entrant]:
+        """Under the objective `links`, a message whose bytes dominate takes only the lightest schedules."""
+        entrants = list(entrants)
+        if self.objective == "links" and entrants:
+            lightest_us = min(each.load_us for each in entrants)
+            if lightest_us > _BYTES_DOMINATE * min(each.links_us for each in entrants):
+                return [each for each in entrants if each.load_us <= lightest_us * _EQUALLY_LIGHT]
+        return entrants
 
-    def best(self, call: Call) -> Compiled:
-        """The quickest plan, verified."""
-        return self.solve(call).winner
+    def _enter(self, schedule: Schedule) -> _Entrant:
+        cluster, size_bytes = self.solver.cluster, self.call.size_bytes
+        key = schedule.collective.split, *(hash(column.tobytes()) for column in schedule.moves.columns)
+        if key not in self.entrants:
+            self.solver.budget.spend(5 + len(schedule.moves) / 1000)
+            load_us = busiest_link(cluster, schedule)[0] * size_bytes if self.objective == "links" else 0.0
+            self.entrants[key] = _Entrant(
+                schedule, float(analyse_schedule(cluster, schedule).time_us(size_bytes)), load_us
+            )
+        return self.entrants[key]
 
-    def solve(self, call: Call) -> Outcome:
-        """The outcome of the solver's schedules or, if the target can take none, of its frugal ones."""
-        schedules = self.schedules(call)
+    def _next(self, work: float) -> _Entrant | None:
+        """The one that may yet become quickest, among those whose next try the work would cover."""
+        standing = self._eligible(each for each in self.entrants.values() if not each.refusal)
+        leader = min(standing, key=lambda each: (each.time_us, each.links_us), default=None)
+        if leader is None or leader.best is None:
+            return leader if leader and leader.links_us < self.under_us else None
+        begun = [each.schedule.algorithm for each in standing if each.tries]
+        to_beat_us, usual_work = min(leader.time_us, self.under_us), leader.work / max(leader.tries, 1)
+        hopes_us = {
+            each: each.hope_us(leader, begun)
+            for each in standing
+            if not each.ended and each.links_us < to_beat_us
+            if (each.work / each.tries if each.tries else usual_work) <= work
+        }
+        best = min(hopes_us, key=hopes_us.__getitem__, default=None)
+        return best if best and hopes_us[best] < _NEAR * to_beat_us else None
+
+    def _try(self, entrant: _Entrant) -> Iterator[Compiled]:
+        solver, before, leader = self.solver, self.solver.budget.spent, self._leader
         try:
-            return self.run(call, schedules)
-        except LimitError:
-            with suppress(LimitError):
-                if frugal := self.solver.frugal_schedules(partial(target_for(call.target).fits, call=call)):
-                    return self.run(call, frugal)
-            raise
+            if entrant.lowerings is None:
+                near = entrant.best or (leader.best if leader else None)
+                entrant.lowerings = target_for(self.call.target).candidates(
+                    solver.cluster, entrant.schedule, self.call, solver.budget, near
+                )
+            compiled = next(entrant.lowerings, None)
+        except LimitError as refusal:
+            compiled, entrant.refusal = None, None if entrant.best else refusal.with_traceback(None)
+        entrant.tries, entrant.work = entrant.tries + 1, entrant.work + solver.budget.spent - before
+        entrant.ended = compiled is None
+        if compiled:
+            time_us = compiled.time_us(self.call.size_bytes)
+            entrant.stale = 0 if time_us < _GAIN * entrant.time_us else entrant.stale + 1
+            if time_us < entrant.time_us:
+                entrant.best, entrant.time_us = compiled, time_us
+            yield compiled
 
-    def run(self, call: Call, schedules: Sequence[Schedule]) -> Outcome:
-        """The quickest verified plan of these schedules, and what became of the others."""
-        trials = self._trials(schedules, call, math.inf)
-        standing, warnings = [trial for trial in trials if trial.compiled], []
-        if not standing:
-            raise next(trial.reason for trial in trials if isinstance(trial.reason, LimitError))
-        self.progress("Verifying", None)
-        while standing:
-            winner = self._quickest(standing, call)
-            assert winner.compiled
-            findings = winner.compiled.verify()
-            faults = [finding for finding in findings if not finding.warning]
-            if not faults:
-                warnings += [finding.message[0].upper() + finding.message[1:] for finding in findings]
-                candidates = [_candidate(trial, winner, standing, call) for trial in trials]
-                candidates.sort(key=lambda c: (not c.outcome.startswith("chosen"), c.time_us or math.inf))
-                return Outcome(winner.compiled, candidates, warnings)
-            standing.remove(winner)
-            warnings.append(f"A faulty candidate was dropped, which is a bug in synth: {faults[0]}")
-        raise VerificationError(warnings[0])
-
-    def _trials(self, schedules: Sequence[Schedule], call: Call, under_us: float) -> list[_Trial]:
-        """Lower each schedule once, then the promising ones in further ways, and then refine the best."""
-        trials, further = self._first(schedules, call, under_us)
-        spent = sum(trial.compiled.work for trial in trials if trial.compiled)
-        trials += self._further(further, call, self.effort.exploration - spent)
-        refinable = [trial for trial in trials if trial.compiled and trial.compiled.refinements]
-        return [*trials, *self._refined(refinable, call, under_us)]
-
-    def _first(
-        self, schedules: Sequence[Schedule], call: Call, under_us: float
-    ) -> tuple[list[_Trial], dict[_Trial, Iterator[Compiled]]]:
-        """A trial of each schedule, and the further lowerings that the budget allows after it."""
-        target, effort = target_for(call.target), self.effort
-        trials, further = [], {}
-        priced = self._priced(schedules, call)
-        lowered, budget, best_us = 0, float(effort.schedules * effort.lowerings), math.inf
-        for schedule, links_us in priced:
-            weight = max(1, len(schedule.moves) * schedule.symmetry.order / _MOVES_PER_LOWERING)
-            if links_us >= min(under_us, best_us):
-                trials.append(_Trial(schedule, links_us, reason="slower on links alone"))
-                continue
-            if lowered and (lowered >= effort.schedules or budget < weight or self.stop.due()):
-                trials.append(_Trial(schedule, links_us, reason="not tried at this effort"))
-                continue
-            self.progress(f"Lowering {schedule.algorithm}", lowered / min(len(priced), effort.schedules))
-            tries = max(1, min(effort.lowerings, int(budget / weight / 2)))
-            try:
-                candidates = target.candidates(self.cluster, schedule, call, tries)
-                trial = _Trial(schedule, links_us).lowered(next(candidates), call)
-            except LimitError as error:
-                trials.append(_Trial(schedule, links_us, reason=error.with_traceback(None)))
-                continue
-            lowered, budget, best_us = lowered + 1, budget - tries * weight, min(best_us, trial.time_us)
-            trials.append(trial)
-            if tries > 1:
-                further[trial] = candidates
-        return trials, further
-
-    def _further(
-        self, further: dict[_Trial, Iterator[Compiled]], call: Call, budget: float
-    ) -> Iterator[_Trial]:
-        """The schedule that began best goes first, since large programs soon use up the budget."""
-        for first in sorted(further, key=lambda trial: trial.time_us):
-            others, last = further.pop(first), first.compiled
-            self.progress(f"Lowering {first.schedule.algorithm} in other ways", None)
-            while last and budget >= last.work and not self.stop.due() and (last := next(others, None)):
-                budget -= last.work
-                yield first.lowered(last, call)
-
-    def _refined(self, standing: list[_Trial], call: Call, under_us: float) -> Iterator[_Trial]:
-        """Search around the winner, and then around the best of each schedule that comes near it."""
-        budget = float(self.effort.refinement)
-        while standing:
-            leader = self._quickest(standing, call)
-            standing = [trial for trial in standing if trial.schedule is not leader.schedule]
-            best = leader.compiled
-            assert best
-            assert best.refinements
-            if leader.time_us > _NEAR * under_us:
-                return
-            self.progress(f"Refining {leader.schedule.algorithm}", 1 - budget / self.effort.refinement)
-            tries = best.refinements(best)
-            while budget >= best.work and not self.stop.due() and (tried := next(tries, None)):
-                best, budget = tried, budget - tried.work
-            refined = leader.lowered(best, call)
-            under_us = min(under_us, refined.time_us)
-            if refined.time_us < leader.time_us:
-                yield refined
-
-    def _priced(self, schedules: Sequence[Schedule], call: Call) -> list[tuple[Schedule, float]]:
-        prices = [float(analyse_schedule(self.cluster, each).time_us(call.size_bytes)) for each in schedules]
-        return sorted(zip(schedules, prices, strict=True), key=lambda pair: pair[1])
-
-    def _quickest(self, trials: list[_Trial], call: Call) -> _Trial:
-        if self.links_first:
-            schedules = {trial.schedule for trial in trials}
-            load_us = {each: busiest_link(self.cluster, each)[0] * call.size_bytes for each in schedules}
-            lightest_us = min(load_us.values())
-            if lightest_us > _BYTES_DOMINATE * min(trial.links_us for trial in trials):
-                trials = [
-                    trial for trial in trials if load_us[trial.schedule] <= lightest_us * _EQUALLY_LIGHT
-                ]
-        return min(trials, key=lambda trial: trial.time_us)
-
-
-def _candidate(trial: _Trial, winner: _Trial, standing: list[_Trial], call: Call) -> Candidate:
-    schedule, compiled = trial.schedule, trial.compiled
-    if compiled is None:
-        outcome = str(trial.reason)
-    elif trial is winner:
-        outcome = f"chosen; held back by {compiled.curve.bottleneck(call.size_bytes)}"
-    elif trial not in standing:
-        outcome = "faulty"
-    elif trial.time_us < winner.time_us:
-        quicker = 1 - trial.time_us / winner.time_us
-        outcome = f"{quicker:.1%} quicker, but --ideal asks for the lightest busiest link"
-    else:
-        slower = trial.time_us / winner.time_us - 1
-        outcome = f"{slower:.1%} slower; held back by {compiled.curve.bottleneck(call.size_bytes)}"
-    return Candidate(
-        schedule.algorithm,
-        schedule.collective.buffer_chunks,
-        schedule.hops,
-        " ".join(f"{name}={value}" for name, value in compiled.lowering.items()) if compiled else "",
-        trial.time_us if compiled else None,
-        trial.links_us,
-        outcome,
-    )
+    def _candidate(self, entrant: _Entrant, winner: _Entrant) -> Candidate:
+        schedule, best = entrant.schedule, entrant.best
+        if best is None:
+            untried = (
+                "slower on links alone" if entrant.links_us >= winner.time_us else "not tried at this effort"
+            )
+            outcome = str(entrant.refusal or untried)
+        elif entrant.time_us < winner.time_us:
+            outcome = f"{1 - entrant.time_us / winner.time_us:.1%} quicker, but the objective is links"
+        else:
+            verdict = "chosen" if entrant is winner else f"{entrant.time_us / winner.time_us - 1:.1%} slower"
+            outcome = f"{verdict}; held back by {best.curve.bottleneck(self.call.size_bytes)}"
+        lowering = " ".join(f"{name}={value}" for name, value in best.lowering.items()) if best else ""
+        shape = schedule.algorithm, schedule.collective.buffer_chunks, schedule.hops
+        return Candidate(*shape, lowering, entrant.time_us if best else None, entrant.links_us, outcome)

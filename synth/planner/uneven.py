@@ -66,6 +66,7 @@ def plan_uneven(
         cluster,
         call,
         winner,
+        origin="template" if winner is direct else "solver",
         bound_us=least_us,
         baseline_us=direct_us if stock_curve(cluster, Kind.ALLTOALL) else None,
         candidates=[_candidate(cluster, each, winner, size_bytes) for each in priced],

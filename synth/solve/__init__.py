@@ -1,1 +1,1 @@
-"""Ways to make a schedule. Only this package imports OR-Tools."""
+"""Ways to make a schedule. Only `linear` imports OR-Tools."""

@@ -2,33 +2,38 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import chain, takewhile
+from typing import TypeVar
 
 import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import shortest_path
 
 from synth.arrays import Bools, Ints
+from synth.budget import Budget
 from synth.collective import Collective
+from synth.costmodel.links import analyse_schedule
 from synth.errors import LimitError
 from synth.kinds import Kind
 from synth.schedule import Moves, Schedule
 from synth.shifts import Shifts
-from synth.solve import derived
-from synth.solve.budget import EFFORTS, Effort, Stop
+from synth.solve.choice.dealing import for_allreduce
 from synth.solve.ordering.slot_schedules import SlotSchedules
 from synth.solve.ordering.steps import Coalesce, Routing, route_hashes, runs_backwards
-from synth.solve.router import Offer, Request, Router
+from synth.solve.repair.adapting import repaired
+from synth.solve.router import Goal, Router, Solution
 from synth.solve.routing.cuts import allreduce_bound_us, cut_bound_us
 from synth.solve.routing.demand import Demand, Fits, allreduce_splits, shares
 from synth.solve.routing.network import Network
+from synth.solve.routing.pool import Pool
 from synth.solve.routing.routes import Trees
 from synth.solve.sketch import Sketch
 from synth.solve.templates.baselines import BASELINES
 from synth.solve.templates.exchanges import exchange_schedules, outer_exchanges
+from synth.solve.templates.gathered import gathered
 from synth.topology.model import Cluster
 
 MAX_ROUTES = 1 << 22
@@ -39,29 +44,36 @@ MAX_HOPS = 1 << 25
 
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _SPLIT_HOPS = 1 << 17  # no share is split so finely that the whole plan has more hops
-_OFFERED_HOPS = 1 << 20  # in all the routings that become schedules for one call
+_REPAIRED_HOPS = 1 << 20  # in all the routings that are repaired for one call
+_HEALTHY_WORK = 300  # for finding them
+_MAX_EXCHANGE = 1 << 9  # ranks that exchange their sums, over all chunks
 _DIRECT_ROUTES = 512  # up to here, faults and sketches are solved for directly, and not only repaired
 _BASELINE_RANKS = 32
-_FRUGAL_RANKS = 128
+_FALLBACK_RANKS = 128
 _FAR_LEVELS = ("pod", "region")
 _UNCOALESCED_RANKS = 1024
 
 
-class Solver:
-    """Keeps its columns and offers, so that further sizes are cheap."""
+_Item = TypeVar("_Item")
+_SOLVED = ("tree-packing", "multipath", "fewest-hops", "fewest-messages", "fastest-links", "slotted")
 
-    def __init__(
-        self,
-        cluster: Cluster,
-        kind: Kind,
-        root: int = 0,
-        effort: Effort = EFFORTS["normal"],
-        sketch: Sketch | None = None,
-        stop: Stop | None = None,
-    ) -> None:
-        self.cluster, self.kind, self.root, self.effort = cluster, kind, root, effort
-        self.sketch, self.stop = sketch, stop or Stop()
-        self._offers: dict[Request, list[Offer]] = {}
+
+def origin_of(algorithm: str) -> str:
+    """Where a schedule with this name came from. One that a template gave first keeps the template's name."""
+    return "repair" if "-repaired" in algorithm else "solver" if algorithm.startswith(_SOLVED) else "template"
+
+
+@dataclass(frozen=True, eq=False)
+class Solver:
+    """Keeps its columns, so that further sizes are cheap."""
+
+    cluster: Cluster
+    kind: Kind
+    root: int = 0
+    sketch: Sketch | None = None
+    budget: Budget = field(default_factory=Budget)
+    templates: bool = True
+    thoroughness: float = 1
 
     @cached_property
     def bound_us_per_byte(self) -> float:
@@ -71,73 +83,61 @@ class Solver:
         if self.kind is Kind.ALLREDUCE or self._slots.suffice:
             return self._router.cut_us / self.cluster.ranks
         if self.sketch and self.cluster.healthy() is not self.cluster:
-            return self._like(self.kind, None).bound_us_per_byte
+            return replace(self, sketch=None).bound_us_per_byte
         router = self._relaxed if self.sketch else self._router
-        has_lp = router.pricing_rounds and (self.sketch or self._solves_directly)
+        has_lp = router.has_lp and (self.sketch or self._solves_directly)
         return (router.packing.bound_us if has_lp else router.cut_us) / shares(self.kind, self.cluster.ranks)
 
-    def schedules(self, size_bytes: int, fits: Fits, max_peers: int | None = None) -> list[Schedule]:
-        """Distinct schedules that fit, the solver's favourites first."""
-        ranks = self.cluster.ranks
+    def schedules(self, size_bytes: int, fits: Fits, max_peers: int | None = None) -> Iterator[Schedule]:
+        """Schedules that fit, each found when it is asked for. Those that take little work come first."""
+        ranks, sketch, found = self.cluster.ranks, self.sketch, False
         if ranks == 1:
-            return [Schedule.whole("local", Collective(self.kind, 1), Moves.join([]))]
-        if self.kind is Kind.ALLREDUCE and self.sketch and self.sketch.is_one_way(self.cluster):
-            return self._in_two_passes(self.sketch, size_bytes, fits, max_peers)
-        share_bytes = 4.0 ** round(math.log(size_bytes / shares(self.kind, ranks), 4))
-        if self.kind is Kind.ALLREDUCE:  # its loads count both passes, but its delays and messages only one
-            share_bytes /= 2
-        request = Request(share_bytes, self._splits(size_bytes, fits), max_peers or ranks)
-        if request.splits[0] == 1 and fits(ranks) and self._slots.suffice:
-            return self._slots.schedules(1)
-        offers = self._routed(request)
-        if self.kind is Kind.ALLREDUCE:
-            dealt = derived.for_allreduce(offers, self._router, share_bytes, fits, self._any_split)
-            offers = _ranked(list(dealt), request)
-        count = max(2, min(10, _OFFERED_HOPS // (4 * len(offers[0].routing.routes.hops.src))))
-        affordable = offers[:count] if self._relaxed is self._router else _varied(offers, count)
-        schedules = [each for offer in affordable for each in self._ordered(offer.routing)]
-        others = [each for each in self._others(request, offers, fits) if fits(each.collective.buffer_chunks)]
-        return self._within_sketch(schedules + [each for each in others if self._is_reachable(each)])
+            yield Schedule.whole("local", Collective(self.kind, 1), Moves.join([]))
+            return
+        if self.kind is Kind.ALLREDUCE and sketch and sketch.is_one_way(self.cluster):
+            yield from self._in_two_passes(sketch, size_bytes, fits, max_peers)
+            return
+        # An allreduce's loads count both passes, but its delays and messages only one.
+        share_bytes = size_bytes / shares(self.kind, ranks) / (2 if self.kind is Kind.ALLREDUCE else 1)
+        goal = Goal(share_bytes, self._splits(size_bytes, fits), max_peers or ranks)
+        if goal.splits[0] == 1 and fits(ranks) and self._slots.suffice:
+            yield from self._slots.schedules(1)
+            return
+        for schedule in _in_turn([self._routed(goal, fits), self._others(goal, fits)]):
+            if not (sketch and sketch.key_broken_by(self.cluster, schedule)):
+                found = True
+                yield schedule
+        if sketch and not found:  # routes keep to its pairs, but dealing out chunks may lose its symmetry
+            reason = "no chunk count that keeps it divides the message"
+            raise sketch.impossible("symmetry", reason, f"Remove it, or give a multiple of {ranks} elements")
 
-    def frugal_schedules(self, fits: Fits) -> list[Schedule]:
+    def fallback(self, fits: Fits) -> Iterator[Schedule]:
         """For a target that can take none of the others: a ring, which needs the fewest peers and buffers."""
-        if not 1 < self.cluster.ranks <= _FRUGAL_RANKS:
-            return []
-        ring = BASELINES["ring"](self.cluster, self.kind, self.root, fits)
-        return [] if self.sketch and self.sketch.key_broken_by(self.cluster, ring) else [ring]
-
-    def _like(self, kind: Kind, sketch: Sketch | None) -> Solver:
-        return Solver(self.cluster, kind, self.root, self.effort, sketch, self.stop)
+        if self.templates and 1 < self.cluster.ranks <= _FALLBACK_RANKS:
+            ring = BASELINES["ring"](self.cluster, self.kind, self.root, fits)
+            if not (self.sketch and self.sketch.key_broken_by(self.cluster, ring)):
+                yield ring
 
     def _in_two_passes(
         self, sketch: Sketch, size_bytes: int, fits: Fits, max_peers: int | None
-    ) -> list[Schedule]:
+    ) -> Iterator[Schedule]:
         """An allreduce whose sums cannot return the way they came: a reduce-scatter, then an allgather."""
         ranks = self.cluster.ranks
         if not fits(ranks):
             reason = f"one-way relays need a chunk for each rank, and the message has no {ranks} equal parts"
             raise sketch.impossible("relays", reason, "Allow both directions, or change the size")
-        summed = self._like(Kind.REDUCESCATTER, sketch).schedules(size_bytes, fits, max_peers)[0].expanded
-        split = summed.collective.split
-        gathers = self._like(Kind.ALLGATHER, replace(sketch, chunks=split))
-        schedules = []
-        for gather in gathers.schedules(size_bytes, fits, max_peers)[: self.effort.schedules]:
-            copies = gather.expanded.moves
-            moves = Moves.join([summed.moves, replace(copies, step=copies.step + summed.moves.step[-1] + 1)])
-            name = f"{summed.algorithm}-then-{gather.algorithm}"
-            schedules.append(Schedule.whole(name, Collective(Kind.ALLREDUCE, ranks, ranks * split), moves))
-        return schedules
-
-    def _within_sketch(self, schedules: list[Schedule]) -> list[Schedule]:
-        """Routing keeps to a sketch's pairs, but may lose its symmetry when chunks are dealt out."""
-        if (sketch := self.sketch) is None:
-            return schedules
-        if kept := [each for each in schedules if not sketch.key_broken_by(self.cluster, each)]:
-            return kept
-        reason = "no chunk count that keeps it divides the message"
-        raise sketch.impossible(
-            "symmetry", reason, f"Remove it, or give a multiple of {self.cluster.ranks} elements"
-        )
+        gathers: dict[int, Schedule] = {}
+        for summed in replace(self, kind=Kind.REDUCESCATTER).schedules(size_bytes, fits, max_peers):
+            if (split := summed.collective.split) not in gathers:
+                solver = replace(self, kind=Kind.ALLGATHER, sketch=replace(sketch, chunks=split))
+                found = solver.schedules(size_bytes, fits, max_peers)
+                gathers[split] = min(
+                    found, key=lambda each: analyse_schedule(self.cluster, each).time_us(size_bytes).item()
+                )
+            sums, copies = summed.expanded.moves, gathers[split].expanded.moves
+            moves = Moves.join([sums, replace(copies, step=copies.step + sums.step[-1] + 1)])
+            name = f"{summed.algorithm}-then-{gathers[split].algorithm}"
+            yield Schedule.whole(name, Collective(Kind.ALLREDUCE, ranks, ranks * split), moves)
 
     def _splits(self, size_bytes: int, fits: Fits) -> tuple[int, ...]:
         ranks, count = self.cluster.ranks, shares(self.kind, self.cluster.ranks)
@@ -166,14 +166,14 @@ class Solver:
 
     def _require_few_routes(self, router: Router) -> None:
         ranks = self.cluster.ranks
-        routes = len(router.traffic.origins) * ranks
+        routes = len(router.demand.origins) * ranks
         if routes > MAX_ROUTES:
             raise LimitError(
                 f"{ranks:,} GPUs with so little symmetry are past the limit of {MAX_ROUTES:,} routes "
                 "(2,048 GPUs without any). Drain any faulty nodes, or plan for a smaller group."
             )
         chunks = (self.sketch and self.sketch.chunks) or 1
-        is_far = not router.traffic.multicast and router.hierarchy.domains == 1
+        is_far = not router.demand.multicast and router.hierarchy.domains == 1
         if (hops := routes * chunks * (_farthest_hops(self.cluster) if is_far else 1)) > MAX_HOPS:
             remedy = "Lower the sketch's `chunks`" if chunks > 1 else "Plan for a smaller group"
             raise LimitError(f"The routes may take {hops:,} hops, past the limit of {MAX_HOPS:,}. {remedy}.")
@@ -186,9 +186,9 @@ class Solver:
     def _solves_directly(self) -> bool:
         """Whether to route the cluster as it is. If not, the relaxed routes are only repaired."""
         router = self._router
-        is_small = len(router.traffic.origins) * self.cluster.ranks <= _DIRECT_ROUTES
+        is_small = len(router.demand.origins) * self.cluster.ranks <= _DIRECT_ROUTES
         is_flat = router.hierarchy.domains == 1
-        return self._relaxed is router or (router.pricing_rounds > 0 and (is_small or is_flat))
+        return self._relaxed is router or (router.has_lp and (is_small or is_flat))
 
     def _router_for(self, cluster: Cluster, sketch: Sketch | None) -> Router:
         symmetry = sketch.symmetry_for(cluster) if sketch else cluster.symmetry
@@ -197,11 +197,11 @@ class Solver:
         allows = None if sketch is None else partial(self._allows, sketch)
         both_ways = self.kind is Kind.ALLREDUCE
         network = Network(cluster, symmetry, allows, both_ways=both_ways)
-        traffic, root = Demand.of(self.kind, symmetry, self.root), self.root if self.kind.rooted else None
+        demand, root = Demand.of(self.kind, symmetry, self.root), self.root if self.kind.rooted else None
         cut_us = (
-            allreduce_bound_us(cluster) * cluster.ranks if both_ways else cut_bound_us(cluster, traffic, root)
+            allreduce_bound_us(cluster) * cluster.ranks if both_ways else cut_bound_us(cluster, demand, root)
         )
-        return Router(network, traffic, root, cut_us, self.effort, self.stop)
+        return Router(network, demand, root, cut_us, self.budget, self.templates, self.thoroughness)
 
     def _allows(self, sketch: Sketch, src: Ints, dst: Ints) -> Bools:
         """Whether a route may have this hop, given the directions in which the collective runs it."""
@@ -209,22 +209,44 @@ class Solver:
             return sketch.allows(self.cluster, src, dst) & sketch.allows(self.cluster, dst, src)
         return sketch.allows(self.cluster, *((dst, src) if runs_backwards(self.kind) else (src, dst)))
 
-    def _routed(self, request: Request) -> list[Offer]:
-        if request not in self._offers:
-            offers = self._offers_of(self._router, request) if self._solves_directly else []
-            if self._relaxed is not self._router:
-                count = max(1, min(3, _OFFERED_HOPS // self.cluster.ranks**2))
-                for offer in _varied(_ranked(self._offers_of(self._relaxed, request), request), count):
-                    if not offers or not self.stop.due():
-                        offers += derived.repaired(offer, self._router, request)
-            self._offers[request] = _ranked(offers, request)
-        return self._offers[request]
+    def _routed(self, goal: Goal, fits: Fits) -> Iterator[Schedule]:
+        solutions = _distinct(self._solutions(goal))
+        if self.kind is Kind.ALLREDUCE:
+            solutions = _distinct(for_allreduce(solutions, self._router, goal, fits, self._any_split))
+        for solution in solutions:
+            yield from self._ordered(solution.routing)
+            if solution.split in goal.splits:
+                yield from self._slots.schedules(solution.split)
 
-    def _offers_of(self, router: Router, request: Request) -> list[Offer]:
-        offers = router.offers(request)
-        if self.kind is Kind.ALLTOALL and request.splits[0] == 1:
-            offers += derived.gathered(router, request.share_bytes)
-        return offers
+    def _solutions(self, goal: Goal) -> Iterator[Solution]:
+        """Of the cluster as it is, and those of the healthy one, repaired."""
+        streams = [self._solutions_of(self._router, goal)] if self._solves_directly else []
+        if self._relaxed is not self._router:
+            healthy, until = (
+                self._solutions_of(self._relaxed, goal),
+                self.budget.spent + _HEALTHY_WORK * self.thoroughness,
+            )
+            found = [next(healthy), *takewhile(lambda _: self.budget.lasts(until), healthy)]
+            families = {each.routing.name: None for each in sorted(_distinct(found), key=goal.badness)}
+            ranked = [
+                min((each for each in found if each.routing.name == name), key=goal.badness)
+                for name in families
+            ]
+            count = max(1, min(4, _REPAIRED_HOPS // self.cluster.ranks**2))
+            streams = [repaired(solution, self._router, goal) for solution in ranked[:count]] + streams
+        return _in_turn(streams)
+
+    def _solutions_of(self, router: Router, goal: Goal) -> Iterator[Solution]:
+        is_alltoall = self.kind is Kind.ALLTOALL
+        others = (
+            gathered(router, goal) if is_alltoall and self.templates and goal.splits[0] == 1 else iter(())
+        )
+        for solution in _in_turn([router.solutions(goal), others]):
+            yield solution
+            if is_alltoall and router.hierarchy.domains > 1 and solution.routing.name == "multipath":
+                whole = Pool.whole(router.network, solution.routing.reversed().routes)
+                if whole.usable:
+                    yield router.solution("multipath", whole, solution.split, goal)
 
     def _ordered(self, routing: Routing) -> Iterator[Schedule]:
         """Transfers over the network coalesced; for an allreduce, all of them too; and none."""
@@ -236,21 +258,23 @@ class Solver:
         seen: list[Ints] = []
         for way in ways:
             step = routing.steps(self._relaxed.network, way)
-            if not any(np.array_equal(step, other) for other in seen):
-                seen.append(step)
-                yield routing.schedule(self.kind, step, self.root)
+            self.budget.spend(1 + len(step) / 3000)
+            if any(np.array_equal(step, other) for other in seen):
+                continue
+            seen.append(step)
+            yield routing.schedule(self.kind, step, self.root)
+            is_small = len(routing.routes) * routing.symmetry.order < self.cluster.ranks
+            if way is Coalesce.ALL and is_small and np.count_nonzero(step == 0) <= _MAX_EXCHANGE:
+                yield from filter(self._is_reachable, [routing.exchanged(step)])
 
-    def _others(self, request: Request, offers: list[Offer], fits: Fits) -> Iterator[Schedule]:
-        """Schedules that are not routed: exchanges of partial sums, time slots, and the textbook's."""
-        free = self._any_split
-        if self.kind is Kind.ALLREDUCE and free:
-            yield from self._exchanges(fits)
-        for split in sorted({request.splits[0], offers[0].split} & set(request.splits)):
-            yield from self._slots.schedules(split)
-        if free and self.cluster.ranks <= _BASELINE_RANKS and not self.stop.due():
-            yield from (
-                BASELINES[name](self.cluster, self.kind, self.root, fits) for name in ("doubling", "tree")
-            )
+    def _others(self, goal: Goal, fits: Fits) -> Iterator[Schedule]:
+        """Templates that are not routed: exchanges of partial sums, and the textbook's."""
+        if self.templates and self._any_split:
+            names = ("doubling", "tree") if self.cluster.ranks <= _BASELINE_RANKS else ()
+            textbook = (BASELINES[name](self.cluster, self.kind, self.root, fits) for name in names)
+            for schedule in chain(self._exchanges(fits) if self.kind is Kind.ALLREDUCE else (), textbook):
+                if fits(schedule.collective.buffer_chunks) and self._is_reachable(schedule):
+                    yield schedule
 
     def _exchanges(self, fits: Fits) -> Iterator[Schedule]:
         hierarchy = self._router.hierarchy
@@ -277,18 +301,19 @@ def _farthest_hops(cluster: Cluster) -> int:
     return int(hops[np.isfinite(hops)].max())
 
 
-def _ranked(offers: list[Offer], request: Request) -> list[Offer]:
-    """Without repeats; those within the limit on peers first, and then by time."""
-    distinct: dict[tuple[int, bytes], Offer] = {}
-    for offer in offers:
-        routing = offer.routing
-        distinct.setdefault((routing.symmetry.order, np.sort(route_hashes(routing.routes)).tobytes()), offer)
-    ranked = sorted(distinct.values(), key=request.badness)
-    return [offer for place, offer in enumerate(ranked) if not any(map(offer.is_outdone_by, ranked[:place]))]
+def _distinct(solutions: Iterable[Solution]) -> Iterator[Solution]:
+    seen = set()
+    for solution in solutions:
+        routing = solution.routing
+        if (key := (routing.symmetry.order, np.sort(route_hashes(routing.routes)).tobytes())) not in seen:
+            seen.add(key)
+            yield solution
 
 
-def _varied(ranked: list[Offer], count: int) -> list[Offer]:
-    """The first few, of at least two families if they are three or more: repair suits some better."""
-    first, family = ranked[:count], ranked[0].routing.name
-    other = next((offer for offer in ranked if offer.routing.name != family), None)
-    return first if count < 3 or other is None or other in first else [*first[:-1], other]
+def _in_turn(streams: list[Iterator[_Item]]) -> Iterator[_Item]:
+    """One from each, again and again, so that none uses up the budget before the others have begun."""
+    while streams:
+        if (item := next(streams[0], None)) is not None:
+            streams.append(streams[0])
+            yield item
+        del streams[0]

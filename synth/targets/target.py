@@ -18,6 +18,7 @@ from synth.units import MAX_SIZE_BYTES
 
 if TYPE_CHECKING:
     from synth.arrays import Bools, Floats, Ints
+    from synth.budget import Budget
     from synth.costmodel.curve import Curve
     from synth.files import StrPath
     from synth.kinds import Kind
@@ -57,8 +58,14 @@ class Target(typing.Protocol[Program]):
     def compile(self, cluster: Cluster, schedule: Schedule, call: Call, lowering: Lowering) -> Compiled:
         """Lower and price, without any search. A `LimitError` has the limit's name and number."""
 
-    def candidates(self, cluster: Cluster, schedule: Schedule, call: Call, tries: int) -> Iterator[Compiled]:
-        """Up to `tries` lowerings that suit the call, the most promising first, or else a `LimitError`."""
+    def candidates(
+        self, cluster: Cluster, schedule: Schedule, call: Call, budget: Budget, near: Compiled | None = None
+    ) -> Iterator[Compiled]:
+        """Lowerings that suit the call, one try after another, or else a `LimitError`.
+
+        It spends its work from the budget, and the planner stops asking. `near` is the best plan so far.
+        """
+        budget.spend(2 + len(schedule.moves) / 1000)
         yield self.compile(cluster, schedule, call, {})
 
     @abstractmethod
@@ -138,9 +145,6 @@ class Compiled:
     max_bytes: float = math.inf  # of the largest message that it can finish
     alike_bytes: range = range(1 << 62)  # the lowering gives this very program if its range ends within these
     warnings: tuple[str, ...] = ()
-    work: float = 1.0  # spent on it and on the failed tries just before it, in the units of `Effort`
-    refinements: Callable[[Compiled], Iterator[Compiled]] | None = None
-    """Given itself, tries lowerings near it: after each try, it yields the best so far."""
 
     @cached_property
     def program(self) -> Any:

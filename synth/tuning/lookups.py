@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 from synth.errors import InfeasibleError
 from synth.files import StrPath, replacing
+from synth.planner import shipped
 from synth.table import STOCK, Request, Row, Table, parse_effort, tuned_kind, usual_placement
 from synth.targets.registry import parse_target, runtime_for
 from synth.topology import catalogue
-from synth.tuning import shipped
 from synth.units import ELEMENT_BYTES, format_size, parse_dtype, parse_size
 
 if TYPE_CHECKING:

@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from synth.files import write_text
 from synth.importers import loading
 from synth.kinds import TUNED_KINDS
+from synth.planner import shipped
 from synth.table import ANY_DTYPE
 from synth.targets.registry import runtime_for
-from synth.tuning import shipped
 from synth.tuning.measured import Correction
 from synth.tuning.sweep import sweep
 from synth.tuning.workers import Workers

@@ -14,11 +14,13 @@ import msgspec
 import numpy as np
 
 from synth.arrays import Bools, Floats, Ints
+from synth.budget import Budget
 from synth.costmodel.curve import launch_us
 from synth.errors import InfeasibleError, LimitError
 from synth.planner.search import Search
 from synth.schedule import Schedule
 from synth.schedule.stored import to_document
+from synth.solve.solver import Solver
 from synth.table import MIN_BYTES, Request, Row, Table, digest, usual_placement
 from synth.targets.call import Call
 from synth.targets.registry import runtime_for, target_for
@@ -155,9 +157,9 @@ def sweep(
         return [Table(request, cluster.ranks, cluster.nodes, queue_pairs, rows[request]) for request in rows]
     usual = msgspec.structs.replace(first, in_place=usual_placement(first.collective))
     scout = _Sweep(cluster, usual, queue_pairs, requests.get(usual, requests[first]))
-    search = Search(cluster, first.collective, effort=first.effort, time_limit_s=time_limit_s)
+    solver = Solver(cluster, first.collective, budget=Budget(time_limit_s))
     try:
-        finds, refusal = _settled(scout, _explore(scout, search)), None
+        finds, refusal = _settled(scout, _explore(scout, solver)), None
     except InfeasibleError as error:
         if not np.isfinite(scout.baseline_us).all():
             raise
@@ -166,11 +168,11 @@ def sweep(
     for request, correction in requests.items():
         own = scout if request == usual else _Sweep(cluster, request, queue_pairs, correction)
         placed = finds if request == usual else _settled(own, list(_placed_anew(own, finds)))
-        tables.append(own.table(placed, refusal, search.stopped))
+        tables.append(own.table(placed, refusal, solver.budget.stopped))
     return tables
 
 
-def _explore(sweep: _Sweep, search: Search) -> list[_Find]:
+def _explore(sweep: _Sweep, solver: Solver) -> list[_Find]:
     """Search only where there is room to beat both the stock library and what has been found.
 
     Nothing beats the bound, nor the quickest time that any plan has for the smallest message.
@@ -181,22 +183,25 @@ def _explore(sweep: _Sweep, search: Search) -> list[_Find]:
     call = None
     to_beat_us = MARGIN * sweep.baseline_us
     for size_bytes in anchors:
-        if finds and search.stop.due():
+        if finds and not solver.budget.lasts():
             break
         span = np.flatnonzero(sweep.round_sizes == size_bytes)[0]
         under_us = to_beat_us[span, 0] / factors(sweep.correction.tuned, sweep.sizes[span, 0])
-        bound_us = launch_us(sweep.cluster, "stream") + search.solver.bound_us_per_byte * size_bytes
+        bound_us = launch_us(sweep.cluster, "stream") + solver.bound_us_per_byte * size_bytes
         if under_us <= max(bound_us, _FLAT * min((find.latency_us for find in finds), default=0)):
             continue
         call = sweep.call(size_bytes)
+        search = Search(solver, call, sweep.request.effort, under_us=float(under_us))
         known = len(finds)
-        for compiled in search.candidates(call, float(under_us)):
+        for compiled in search.run():
             finds.append(sweep.find(compiled, call))
             to_beat_us = np.minimum(to_beat_us, _WORTH_FINDING * finds[-1].candidate.time_us)
         if len(finds) == known and size_bytes == sweep.round_sizes[-1]:  # its neighbour needs less scratch
             anchors += [size for size in _searchable(sweep)[-2:-1] if size not in anchors]
     if call and not finds:
-        search.best(call)  # if the target can lower nothing at all, this says why
+        search = Search(solver, call, "low")
+        if not next(search.run(), None):
+            search.winner()  # the target can lower nothing at all, and this says why
     return finds
 
 
@@ -242,7 +247,7 @@ def _placed_anew(sweep: _Sweep, finds: Sequence[_Find]) -> Iterator[_Find]:
             yield sweep.find(target.compile(cluster, find.schedule, call, find.candidate.row.lowering), call)
         except LimitError:
             with suppress(LimitError):
-                yield from (sweep.find(r, call) for r in target.candidates(cluster, find.schedule, call, 1))
+                yield sweep.find(next(target.candidates(cluster, find.schedule, call, Budget())), call)
 
 
 def _round_size(request: Request, ranks: int, size_bytes: int) -> int:

@@ -10,11 +10,11 @@ from typing import Any
 
 from synth.errors import InputError
 from synth.kinds import Kind
+from synth.planner import shipped
 from synth.schedule import Schedule
 from synth.schedule.stored import from_document, to_document
 from synth.table import ANY_DTYPE, MAX_BYTES, MIN_BYTES, Request, Table, parse_effort, usual_placement
 from synth.topology.model import Cluster
-from synth.tuning import shipped
 from synth.tuning.cache import Cache, key_for, users_cache
 from synth.tuning.choices import size_class
 from synth.tuning.measured import Correction
@@ -39,7 +39,10 @@ class Supply:
         if known := self.known(requests):
             return known
         with self.cache.turn(key_for(self.cluster.digest(), requests[0].target)):
-            found = {request: self._shipped(request) or self.cached(request) for request in requests}
+            found = {
+                request: shipped.table_for(self.cluster, request) or self.cached(request)
+                for request in requests
+            }
             solved = self.solve([request for request, table in found.items() if table is None])
             for table in solved:
                 found[table.request] = table
@@ -49,7 +52,7 @@ class Supply:
 
     def known(self, requests: Sequence[Request]) -> tuple[list[Table], str] | None:
         """The same, if nothing has to be solved."""
-        from_shelf = {request: self._shipped(request) for request in requests}
+        from_shelf = {request: shipped.table_for(self.cluster, request) for request in requests}
         tables = [found for request, table in from_shelf.items() if (found := table or self.cached(request))]
         source = "table" if all(from_shelf.values()) else "cache"
         return (tables, source) if len(tables) == len(requests) else None
@@ -72,13 +75,6 @@ class Supply:
         return [
             table for some in self.workers.map("Sweeping sizes", work, [*tasks.values()]) for table in some
         ]
-
-    def _shipped(self, request: Request) -> Table | None:
-        for node in shipped.NODES:
-            shelf = shipped.shelf_for(node, self.cluster.nodes)
-            if shelf and shelf.cluster == self.cluster.digest() and (table := shelf.find(request)):
-                return shelf.with_schedules(table)
-        return None
 
     def _key(self, request: Request) -> str:
         return key_for(self.cluster.digest(), request)

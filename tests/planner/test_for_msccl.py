@@ -1,10 +1,12 @@
 import json
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 import pytest
 
 import synth
+from synth.budget import Budget
 from synth.errors import InputError, LimitError
 from synth.kinds import TUNED_KINDS, Kind
 from synth.protocols import Protocol
@@ -24,8 +26,7 @@ def call_of(size_bytes, target="msccl", **more):
 
 
 def best(cluster, schedule, call, tries=2):
-    made = list(target_for(call.target).candidates(cluster, schedule, call, tries))
-    assert 1 <= len(made) <= tries
+    made = islice(target_for(call.target).candidates(cluster, schedule, call, Budget()), tries)
     winner = min(made, key=lambda each: each.curve.time_us(call.size_bytes))
     assert [str(finding) for finding in winner.verify() if not finding.warning] == []
     assert winner.program.refusal(call.size_bytes, 2, call.in_place) is None
@@ -108,7 +109,9 @@ def test_direct_alltoall_on_64_gpus_fits(target):
 def test_what_cannot_run_is_refused(sku, nodes, kind, call, message):
     cluster = synth.cluster(sku, nodes=nodes)
     with pytest.raises(LimitError, match=message):
-        list(target_for(call.target).candidates(cluster, BASELINES["allpairs"](cluster, kind), call, 2))
+        list(
+            target_for(call.target).candidates(cluster, BASELINES["allpairs"](cluster, kind), call, Budget())
+        )
 
 
 @pytest.mark.parametrize("kind", TUNED_KINDS)

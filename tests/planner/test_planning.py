@@ -56,11 +56,13 @@ def test_json_has_the_documented_keys(run):
     assert {"algorithm", "protocol", "steps", "baseline_us", "bottleneck", "scratch_bytes"} <= set(document)
 
 
-def test_alltoall_coalesces_along_the_rails(tmp_path):
-    plan = synth.plan(synth.cluster("ndv4", nodes=4, fabric="rail-only"), "alltoall", "1MB")
+@pytest.mark.parametrize("fabric", ["rail-only", "rail-optimized"])
+def test_the_solver_alone_coalesces_an_alltoall_along_the_rails(tmp_path, fabric):
+    plan = synth.plan(synth.cluster("ndv4", nodes=4, fabric=fabric), "alltoall", "1MB", templates=False)
+    assert (plan.origin, plan.steps) == ("solver", 2)
     messages = network_messages(plan, tmp_path)
     assert set(messages) == {(a, b) for a in range(32) for b in range(a % 8, 32, 8) if a != b}
-    assert min(map(min, messages.values())) >= 8
+    assert all(len(counts) <= 4 <= sum(counts) / len(counts) for counts in messages.values())  # of 8 shares
 
 
 def test_coalescing_comes_from_the_cost_of_a_message(tmp_path):

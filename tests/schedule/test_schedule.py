@@ -20,7 +20,7 @@ from synth.solve.solver import Solver
 @pytest.fixture(scope="module", params=TUNED_KINDS)
 def compact(request):
     cluster = synth.cluster("ndv4", nodes=3, fabric="rail-only")
-    schedule = Solver(cluster, request.param).schedules(1 << 28, anything_fits)[0]
+    schedule = next(Solver(cluster, request.param).schedules(1 << 28, anything_fits))
     assert schedule.symmetry.order == 24
     return schedule
 

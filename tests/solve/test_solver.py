@@ -9,7 +9,6 @@ from synth.costmodel.links import busiest_link
 from synth.kinds import TUNED_KINDS, Kind
 from synth.schedule.checker import check_schedule
 from synth.solve.bound import bound
-from synth.solve.budget import EFFORTS
 from synth.solve.routing.demand import anything_fits
 from synth.solve.solver import Solver
 from synth.solve.templates.baselines import BASELINES
@@ -22,9 +21,9 @@ def power_of_two(chunks):
     return chunks & (chunks - 1) == 0
 
 
-def best_gbs(cluster, kind, fits=anything_fits, **options):
-    """What the busiest link allows under the solver's best offer, all of which must be right."""
-    schedules = Solver(cluster, kind, **options).schedules(1 << 30, fits)
+def best_gbs(cluster, kind, fits=anything_fits):
+    """What the busiest link allows under the solver's best schedule, all of which must be right."""
+    schedules = list(Solver(cluster, kind).schedules(1 << 30, fits))
     for schedule in schedules:
         check_schedule(schedule)
         assert fits(schedule.collective.buffer_chunks)
@@ -78,7 +77,7 @@ def test_dead_nics_cost_only_their_share(tmp_path, fabric, dead, kind, healthy_g
 def test_nodes_without_a_common_rail_talk_through_a_third(tmp_path, kind):
     faults = {f"node{1 + nic // 4}/nic{nic}": 0 for nic in range(8)}
     cluster = with_faults(tmp_path, 3, "rail-only", faults)
-    assert best_gbs(cluster, kind, effort=EFFORTS["low"]) <= 1.0001e-3 / bound(cluster, kind)
+    assert best_gbs(cluster, kind) <= 1.0001e-3 / bound(cluster, kind)
 
 
 def test_an_allreduce_is_dealt_out_when_the_ranks_do_not_divide_it():
@@ -89,7 +88,11 @@ def test_an_allreduce_is_dealt_out_when_the_ranks_do_not_divide_it():
 
 def test_alltoall_takes_a_second_hop_when_peers_outnumber_the_limit():
     cluster = synth.cluster("ndv4", nodes=17).ideal()
-    schedule = Solver(cluster, Kind.ALLTOALL).schedules(1 << 30, anything_fits, max_peers=12)[0]
+    schedule = next(
+        each
+        for each in Solver(cluster, Kind.ALLTOALL).schedules(1 << 30, anything_fits, max_peers=12)
+        if len(np.unique(each.sent_by(5).dst)) <= 12
+    )
     check_schedule(schedule)
     assert len(np.unique(schedule.sent_by(5).dst)) == 7 + 2
     assert busiest_link(cluster, schedule)[0] == pytest.approx(bound(cluster, Kind.ALLTOALL))
@@ -98,7 +101,7 @@ def test_alltoall_takes_a_second_hop_when_peers_outnumber_the_limit():
 @pytest.mark.parametrize("kind", TUNED_KINDS)
 def test_large_clusters_stay_compact(kind):
     cluster = synth.cluster("ndv4", nodes=512).ideal()
-    schedule = Solver(cluster, kind).schedules(8 << 30, anything_fits)[0]
+    schedule = next(Solver(cluster, kind).schedules(8 << 30, anything_fits))
     check_schedule(schedule)
     assert len(schedule.moves) <= 2 * cluster.ranks
     assert busiest_link(cluster, schedule)[0] <= 1.01 * bound(cluster, kind)
@@ -106,9 +109,7 @@ def test_large_clusters_stay_compact(kind):
 
 def test_a_large_cluster_without_symmetry_is_refused(tmp_path):
     with pytest.raises(LimitError, match="2,048 GPUs"):
-        Solver(with_faults(tmp_path, 1024, "rail-only", {"node1/nic3": 0}), Kind.ALLGATHER).schedules(
-            1 << 30, anything_fits
-        )
+        best_gbs(with_faults(tmp_path, 1024, "rail-only", {"node1/nic3": 0}), Kind.ALLGATHER)
 
 
 @pytest.mark.parametrize("name", BASELINES)

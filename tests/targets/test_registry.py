@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import synth
+from synth.budget import Budget
 from synth.costmodel.links import chunk_shares
 from synth.kinds import TUNED_KINDS, Kind
 from synth.solve.templates.baselines import BASELINES
@@ -45,7 +46,7 @@ def test_a_target_conforms(tmp_path, cluster, name, kind):
     schedule = BASELINES["ring"](cluster, kind)
     assert target.fits(schedule.collective.buffer_chunks, call)
     assert (target.max_peers(cluster, call) or 3) >= 3
-    compiled = next(target.candidates(cluster, schedule, call, 1))
+    compiled = next(target.candidates(cluster, schedule, call, Budget()))
     assert [finding for finding in compiled.verify() if not finding.warning] == []
     assert call.elements % compiled.multiple_of_elements == 0
 

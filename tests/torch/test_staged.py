@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import synth
+from synth.budget import Budget
 from synth.collective import Collective
 from synth.costmodel.rates import protocol_rates
 from synth.kinds import Kind
@@ -130,7 +131,11 @@ def test_scratch_past_the_limit_is_refused():
     cluster = synth.cluster("ndv4")
     call = Call("torch", SIZE, SIZE, SIZE, max_scratch_bytes=1024)
     with pytest.raises(synth.LimitError, match="limit is 1 KiB"):
-        next(target_for("torch").candidates(cluster, BASELINES["ring"](cluster, Kind.REDUCESCATTER), call, 1))
+        next(
+            target_for("torch").candidates(
+                cluster, BASELINES["ring"](cluster, Kind.REDUCESCATTER), call, Budget()
+            )
+        )
 
 
 def test_the_command_writes_the_schedule_and_charges_for_its_stages(run, tmp_path):

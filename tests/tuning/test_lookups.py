@@ -10,10 +10,11 @@ from click.testing import CliRunner
 
 import synth
 from synth.kinds import TUNED_KINDS, Kind
+from synth.planner import shipped
 from synth.table import Table
 from synth.targets.msccl.reader import read_program
 from synth.topology import catalogue
-from synth.tuning import cache, lookups, regenerate, shipped
+from synth.tuning import cache, lookups, regenerate
 from synth.tuning.recipes import Recipe, expand
 from synth.tuning.tables import Supply
 from tests.tuning.helpers import FOUR_GPUS, assert_sound
@@ -70,7 +71,7 @@ def test_a_bundle_from_a_table_is_for_the_data_type_that_was_asked_for(tables, t
 
 def test_the_command_answers_from_a_table_without_numpy(tables):
     script = (
-        "import pathlib, sys; from synth.tuning import shipped; from synth.cli import cli;"
+        "import pathlib, sys; from synth.planner import shipped; from synth.cli import cli;"
         "shipped.FOLDER = pathlib.Path(sys.argv[1]);"
         "cli('lookup ndv4 allgather --size 1MB --json'.split(), standalone_mode=False);"
         "assert not {'numpy', 'scipy', 'ortools'} & set(sys.modules)"

@@ -89,8 +89,8 @@ def test_the_legacy_runtime_gets_bounded_scratch_and_no_alltoall_in_place():
 
 def test_the_largest_size_is_searched_with_scratch_for_all_above_it(monkeypatch):
     calls = []
-    monkeypatch.setattr(Search, "candidates", lambda _, call, under_us: calls.append(call) or [])
-    monkeypatch.setattr(Search, "best", lambda *_: None)
+    monkeypatch.setattr(Search, "run", lambda search: calls.append(search.call) or iter(()))
+    monkeypatch.setattr(Search, "winner", lambda *_: None)
     sweep(synth.cluster("ring:4"), {replace(REQUEST, forced=True): Correction()})
     assert max((call.size_bytes, call.max_bytes) for call in calls) == (8 << 30, 16 << 30)
     assert (calls[-1].size_bytes, calls[-1].max_bytes) == (4 << 30, 8 << 30)  # since it found nothing
@@ -102,10 +102,11 @@ def test_a_row_is_priced_as_the_program_that_it_expands_to(monkeypatch):
     schedule = BASELINES["ring"](cluster, Kind.ALLGATHER)
     lowering = {"protocol": "Simple", "sharing": "relays", "parts": 2}
 
-    def realizations(_, call, under_us):
-        return [backend.compile(cluster, schedule, call, lowering)] if call.size_bytes == 1024 else []
+    def run(search):
+        if search.call.size_bytes == 1024:
+            yield backend.compile(cluster, schedule, search.call, lowering)
 
-    monkeypatch.setattr(Search, "candidates", realizations)
+    monkeypatch.setattr(Search, "run", run)
     (table,) = sweep(cluster, {replace(REQUEST, collective=Kind.ALLGATHER, forced=True): Correction()})
     for row in table.rows:
         curve = backend.compile(cluster, schedule, Call("msccl", 1024, 1024, row.max_bytes), lowering).curve

@@ -11,12 +11,10 @@ import itertools
 from dataclasses import dataclass
 
 import numpy as np
-from ortools.graph.python import min_cost_flow
-from ortools.sat.python import cp_model
 from scipy.sparse import csc_array, csr_array
 
 from synth.arrays import Floats, Ints, group_rows, positions_within
-from synth.solve.sat import solved
+from synth.solve.linear import RESOLUTION, Linear
 from synth.topology.network import Lane, Route
 
 _MAX_SOLVED_OPTIONS = 5000
@@ -104,26 +102,14 @@ def _repeats(*columns: Ints) -> Ints:
 
 def _rounded(fractions: Floats, up: Ints, down: Ints) -> Ints:
     """0 or 1 for each fraction, such that the sum of each `up` and each `down` is rounded too."""
-    source, sink, total = 0, 1, len(fractions)
-    up, down = 2 + up, 3 + up.max() + down
-    flow = min_cost_flow.SimpleMinCostFlow()
-
-    def add(*columns: Ints | Floats | int) -> None:
-        flow.add_arcs_with_capacity_and_unit_cost(
-            *np.array(np.broadcast_arrays(*columns), np.int64).reshape(4, -1)
-        )
-
-    add(up, down, np.ceil(fractions), np.rint(100 * (1 - 2 * fractions)))
-    for side, is_up in ((up, True), (down, False)):
-        lanes = np.unique(side)
-        sums, ends = np.bincount(side, fractions)[lanes].round(3), (source, lanes) if is_up else (lanes, sink)
-        add(*ends, np.floor(sums), -200 * total)  # as good as a lower bound
-        add(*ends, np.ceil(sums % 1), 0)
-    add(source, sink, total, 0)
-    flow.set_nodes_supplies(np.array([source, sink]), np.array([total, -total]))
-    flow.solve()
-    rounded: Ints = flow.flows(np.arange(total))
-    return rounded
+    linear = Linear()
+    rounded = linear.variables(np.ceil(fractions))
+    for side in (up, down):
+        sums = np.bincount(side, fractions).round(3)
+        linear.add(linear.rows(sums.shape, np.floor(sums), np.ceil(sums))[side], rounded)
+    linear.minimize(rounded, 1 - 2 * fractions)
+    solution = linear.relax() if fractions.any() else None  # it is a flow, so its corners are whole
+    return np.rint(fractions if solution is None else solution[0]).astype(np.int64)
 
 
 def _greedy(demands: _Demands) -> Ints:
@@ -146,18 +132,14 @@ def _greedy(demands: _Demands) -> Ints:
 
 def _improved(demands: _Demands, times: csr_array, taken: Ints) -> Ints:
     """A choice that eases the busiest of these lanes, if CP-SAT finds one."""
-    units = (times * (1e5 / (times @ taken).max(initial=1e-300))).rint().astype(np.int64)
-    peak = int((units @ taken).max(initial=0))
-    model = cp_model.CpModel()
-    streams = [model.new_int_var(0, count, "") for count in demands.streams[demands.demand].tolist()]
-    busiest = model.new_int_var(0, peak * 99 // 100, "")
-    for options, count in zip(demands.options, demands.streams.tolist(), strict=True):
-        model.add(cp_model.LinearExpr.sum(streams[options]) == count)
-    for start, end in itertools.pairwise(units.indptr.tolist()):
-        crossing = [streams[option] for option in units.indices[start:end].tolist()]
-        model.add(cp_model.LinearExpr.weighted_sum(crossing, units.data[start:end].tolist()) <= busiest)
-    for variable, value in zip(streams, taken.tolist(), strict=True):
-        model.add_hint(variable, value)
-    model.minimize(busiest)
-    solver = solved(model, _SOLVER_SECONDS)
-    return np.array([solver.value(variable) for variable in streams]) if solver else taken
+    units = (times * (RESOLUTION / (times @ taken).max(initial=1e-300))).rint().tocoo()
+    linear = Linear()
+    streams, busiest = linear.variables(demands.streams[demands.demand]), linear.variables(0.99 * RESOLUTION)
+    linear.add(linear.rows(demands.streams.shape, demands.streams, demands.streams)[demands.demand], streams)
+    lanes = linear.rows(units.shape[:1], high=0)
+    linear.add(lanes[units.row], streams[units.col], units.data)
+    linear.add(lanes, busiest, -1)
+    linear.hint(streams, taken)
+    linear.minimize(busiest)
+    values = linear.improve(_SOLVER_SECONDS)[0] if units.nnz else None
+    return taken if values is None else values[streams]

@@ -7,12 +7,13 @@ message for each connection in use. That last, fixed cost is what makes chunks t
 from __future__ import annotations
 
 import numpy as np
-from ortools.sat.python import cp_model
+from scipy.sparse import coo_array
 
 from synth.arrays import Floats, Ints, group_rows, positions_within, sort_order
-from synth.solve.routing.pool import Estimate, Pool
-from synth.solve.sat import NEGLIGIBLE, RESOLUTION, column_hashes, distinct_columns, solved, total
+from synth.solve.linear import NEGLIGIBLE, RESOLUTION, Linear
+from synth.solve.routing.pool import Estimate, Pool, column_hashes, distinct_columns
 
+_WORK_PER_SECOND = 2000  # of CP-SAT's deterministic time
 _MAX_COLUMNS = 2500
 
 
@@ -27,84 +28,70 @@ def rounded(pool: Pool, mix: Floats, split: int) -> Ints:
 
 
 def choose(
-    pool: Pool, hints: list[Ints], split: int, share_bytes: float, max_peers: int, seconds: float
-) -> Ints:
-    """Chunks for each column, no worse than the best hint. `seconds` is deterministic time."""
-
-    def badness(counts: Ints) -> tuple[bool, float]:
-        return Estimate.of(pool, counts, split, share_bytes).badness(max_peers)
-
-    hint = min(hints, key=badness)
+    pool: Pool, hint: Ints, split: int, share_bytes: float, max_peers: int, work: float
+) -> tuple[Ints, float]:
+    """Chunks for each column, which are the hint's unless better ones are found, and the work spent."""
     if len(pool) > _MAX_COLUMNS or len(pool) == len(np.unique(pool.demand)):
-        return hint
-    model = _ChoiceModel(pool, split, share_bytes / split, badness(hint)[1], max_peers)
-    chosen = model.solve(hint, seconds)
-    return hint if chosen is None else min(hint, chosen, key=badness)
+        return hint, 0.0
+    model = _ChoiceModel(pool, hint, split, share_bytes, max_peers)
+    values, seconds = model.linear.improve(work / _WORK_PER_SECOND)
+    return hint if values is None else values[model.chunks], seconds * _WORK_PER_SECOND
 
 
 class _ChoiceModel:
-    def __init__(self, pool: Pool, split: int, chunk_bytes: float, time_us: float, max_peers: int) -> None:
-        self.cp, self.pool, self.split = cp_model.CpModel(), pool, split
-        self.units_per_us = RESOLUTION / time_us
-        self.chunks = [self.cp.new_int_var(0, split, "") for _ in range(len(pool))]
-        self.flags: list[tuple[cp_model.IntVar, Ints]] = []  # each is set if any of its columns is in use
+    def __init__(self, pool: Pool, hint: Ints, split: int, share_bytes: float, max_peers: int) -> None:
+        self.linear, self.pool, self.hint, self.split = Linear(), pool, hint, split
+        self.units_per_us = RESOLUTION / Estimate.of(pool, hint, split, share_bytes).time_us
+        self.chunks = self.linear.variables(np.full(len(pool), split))
+        self.linear.hint(self.chunks, hint)
         self._every_chunk_takes_one_column()
-        self.cp.minimize(
-            self._busiest_resource(chunk_bytes)
-            + self._deepest_column(chunk_bytes)
-            + self._messages(max_peers)
-        )
-
-    def solve(self, hint: Ints, seconds: float) -> Ints | None:
-        for chunks, count in zip(self.chunks, hint.tolist(), strict=True):
-            self.cp.add_hint(chunks, count)
-        for flag, columns in self.flags:
-            self.cp.add_hint(flag, bool(hint[columns].any()))
-        solver = solved(self.cp, seconds)
-        return solver and np.array([solver.value(chunks) for chunks in self.chunks])
+        self._pay_for_the_busiest_resource(share_bytes / split)
+        self._pay_for_the_deepest_column(share_bytes / split)
+        self._pay_for_each_connection(max_peers)
 
     def _every_chunk_takes_one_column(self) -> None:
-        for demand in np.unique(self.pool.demand):
-            self.cp.add(total(self.chunks, np.flatnonzero(self.pool.demand == demand)) == self.split)
+        demands, demand = np.unique(self.pool.demand, return_inverse=True)
+        self.linear.add(self.linear.rows(demands.shape, self.split, self.split)[demand], self.chunks)
 
-    def _busiest_resource(self, chunk_bytes: float) -> cp_model.LinearExprT:
-        loads = self.pool.loads.tocsc()
-        units = np.rint(loads.data * chunk_bytes * self.units_per_us).astype(np.int64)
-        busiest = self.cp.new_int_var(0, max(1, int(units.sum()) * self.split), "")
-        for resource in distinct_columns(loads):
-            entries = slice(loads.indptr[resource], loads.indptr[resource + 1])
-            self.cp.add(total(self.chunks, loads.indices[entries], units[entries]) <= busiest)
-        return busiest
+    def _pay_for_the_busiest_resource(self, chunk_bytes: float) -> None:
+        linear, loads = self.linear, self.pool.loads.tocsc()
+        units = (loads[:, distinct_columns(loads)] * (chunk_bytes * self.units_per_us)).rint().tocoo()
+        busiest, rows = (
+            linear.variables(max(1, units.sum() * self.split)),
+            linear.rows(units.shape[1:], high=0),
+        )
+        linear.add(rows[units.col], self.chunks[units.row], units.data)
+        linear.add(rows, busiest, -1)
+        linear.hint(busiest, (self.hint @ units.tocsr()).max())
+        linear.minimize(busiest)
 
-    def _deepest_column(self, chunk_bytes: float) -> cp_model.LinearExprT:
+    def _pay_for_the_deepest_column(self, chunk_bytes: float) -> None:
         grain = NEGLIGIBLE * RESOLUTION
         delay = np.rint(self.pool.delay_us(chunk_bytes) * self.units_per_us / grain)
         levels = np.unique(delay)
-        flags = [self._any_in_use(np.flatnonzero(delay >= level)) for level in levels[1:]]
-        return cp_model.LinearExpr.weighted_sum(flags, (np.diff(levels) * grain).astype(int).tolist())
+        self.linear.minimize(
+            self._any_in_use(coo_array(delay[:, None] >= levels[1:])), np.diff(levels) * grain
+        )
 
-    def _messages(self, max_peers: int) -> cp_model.LinearExprT:
+    def _pay_for_each_connection(self, max_peers: int) -> None:
         """Connections that the same columns use share a flag. This also keeps to the limit on peers."""
         connections, uses = self.pool.connections, self.pool.uses.tocsc()
         used = np.flatnonzero(np.diff(uses.indptr))
         sender, senders = connections.sender[used], len(self.pool.network.symmetry.representatives)
         units = connections.message_us[used] * self.units_per_us / senders
-        crowded = np.flatnonzero(np.bincount(sender) > max_peers)
-        if not len(crowded) and units.sum() < NEGLIGIBLE * RESOLUTION:
-            return 0
-        first, group = group_rows(column_hashes(uses.sign())[used])
-        flags = [self._any_in_use(uses.indices[uses.indptr[c] : uses.indptr[c + 1]]) for c in used[first]]
-        for rank in crowded:
-            peers = np.bincount(group[sender == rank], minlength=len(flags))
-            self.cp.add(cp_model.LinearExpr.weighted_sum(flags, peers.tolist()) <= max_peers)
-        return cp_model.LinearExpr.weighted_sum(
-            flags, np.rint(np.bincount(group, units)).astype(int).tolist()
-        )
+        if (crowded := np.bincount(sender).max() > max_peers) or units.sum() >= NEGLIGIBLE * RESOLUTION:
+            first, group = group_rows(column_hashes(uses.sign())[used])
+            flags = self._any_in_use(uses[:, used[first]].tocoo())
+            self.linear.minimize(flags, np.bincount(group, units))
+            if crowded:
+                self.linear.add(self.linear.rows((senders,), high=max_peers)[sender], flags[group])
 
-    def _any_in_use(self, columns: Ints) -> cp_model.IntVar:
-        flag = self.cp.new_bool_var("")
-        demand = self.pool.demand[columns]
-        for each in np.unique(demand):
-            self.cp.add(total(self.chunks, columns[demand == each]) <= self.split * flag)
-        self.flags.append((flag, columns))
-        return flag
+    def _any_in_use(self, sets: coo_array) -> Ints:
+        """For each of these sets, [column, set], a flag that is up if any of its columns carries a chunk."""
+        linear, flags = self.linear, self.linear.variables(np.ones(sets.shape[1]))
+        first, row = group_rows(sets.col, self.pool.demand[sets.row])
+        rows = linear.rows(first.shape, high=0)
+        linear.add(rows[row], self.chunks[sets.row])
+        linear.add(rows, flags[sets.col[first]], -self.split)
+        linear.hint(flags, np.bincount(sets.col, self.hint[sets.row], len(flags)) > 0)
+        return flags

@@ -12,7 +12,7 @@ from synth.errors import LimitError
 from synth.kinds import Kind
 from synth.schedule import Schedule
 from synth.solve.ordering.steps import Routing
-from synth.solve.router import Router
+from synth.solve.router import GAP, Router
 from synth.solve.routing.routes import NO_PARENT, Trees
 from synth.solve.sketch import Sketch
 
@@ -33,15 +33,15 @@ class SlotSchedules:
         if ranks <= _ALWAYS_ROUTED_RANKS or not (schedules := self.schedules(1)):
             return False
         busiest_us = busiest_link(router.network.cluster, schedules[0])[0] * ranks
-        return busiest_us <= router.cut_us * (1 + 2 * router.effort.gap)
+        return busiest_us <= router.cut_us * (1 + 2 * GAP)
 
     def schedules(self, split: int) -> list[Schedule]:
         """One, or none where slots do not apply or would take too long."""
         router, network = self.router, self.router.network
         direct_connect = router.hierarchy.domains == 1 and network.degree < network.ranks - 1
-        if not direct_connect or not router.traffic.multicast or self.kind.rooted:
+        if not direct_connect or not router.demand.multicast or self.kind.rooted:
             return []
-        if split not in self._schedules and not router.stop.due():
+        if split not in self._schedules and router.budget.lasts():
             self._schedules[split] = self._made(split)
         return self._schedules.get(split, [])
 
@@ -49,6 +49,9 @@ class SlotSchedules:
         from synth.solve.ordering.slots import slotted  # it imports scipy.optimize, which few plans need
 
         network = self.router.network
+        self.router.budget.spend(
+            15 + (network.ranks * split) ** 2 * len(network.symmetry.representatives) / 70_000
+        )
         try:
             gather = slotted(network.cluster, Collective(Kind.ALLGATHER, network.ranks, split), self.sketch)
         except LimitError:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 import numpy as np
@@ -59,6 +59,22 @@ class Routing:
         else:
             moves = backwards if runs_backwards(kind) else forwards
         return Schedule(self.name, Collective(kind, self.symmetry.ranks, split, root), moves, self.symmetry)
+
+    def exchanged(self, step: Ints) -> Schedule:
+        """An allreduce one hop shorter: the owner and its first receivers all exchange their sums."""
+        plain, hops = self.schedule(Kind.ALLREDUCE, step), self.routes.hops
+        last, first = int(step.max()), step == 0
+        route = np.append(hops.route[first], np.arange(len(self.routes)))
+        member = np.append(hops.dst[first], self.routes.origin)
+        one, other = np.nonzero((route[:, None] == route) & (member[:, None] != member))
+        exchange = Moves.of(last, member[one], member[other], route[one] * self.symmetry.order, True)
+        rest = plain.moves[np.flatnonzero((plain.moves.step != last) & (plain.moves.step != last + 1))]
+        return replace(plain, algorithm=f"{self.name}-exchange", moves=Moves.join([rest, exchange]))
+
+    def reversed(self) -> Routing:
+        """For an all-to-all: each path from its other end, so that what happened last happens first."""
+        paths, symmetry = Paths.through(self.routes.ranks[:, ::-1]), self.symmetry
+        return replace(self, routes=paths.shifted(symmetry, symmetry.inverse(symmetry.offset(paths.origin))))
 
     def _chunks(self, kind: Kind) -> tuple[Ints, int]:
         """The chunk of each route, and the collective's split."""

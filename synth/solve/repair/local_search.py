@@ -1,6 +1,6 @@
 """Local search on whole routes: away from pairs that cannot talk, then away from the busiest links.
 
-It mends routes that were solved for the healthy, symmetric cluster, and it polishes a rounded LP. Each
+It repairs routes that were solved for the healthy, symmetric cluster, and it improves a rounded LP. Each
 change lowers the sum of a high power of the loads, a smooth stand-in for the largest. A power, unlike an
 exponential, gives the same bits on every processor.
 """
@@ -14,8 +14,8 @@ from scipy.sparse import csr_array
 from scipy.sparse.csgraph import breadth_first_order, dijkstra
 
 from synth.arrays import Floats, Ints, random_words
+from synth.budget import Budget
 from synth.errors import InfeasibleError
-from synth.solve.budget import Stop
 from synth.solve.routing.network import Edges, Network
 from synth.solve.routing.routes import NO_PARENT, Paths, Routes, Trees, sum_to_root
 
@@ -27,7 +27,7 @@ _PATCH_RANKS = 160
 _STRIDE = 1237  # a prime, so that each route and each stall turns to another domain
 
 
-def detoured(network: Network, routes: Routes, goal_us: float = 1e6) -> Routes:
+def detoured(network: Network, routes: Routes, goal_us: float = 1e6, budget: Budget | None = None) -> Routes:
     """Routes that use only pairs that can talk.
 
     `goal_us` is the load hoped for, at one byte per route. Without one, the shortest detours are taken.
@@ -37,30 +37,32 @@ def detoured(network: Network, routes: Routes, goal_us: float = 1e6) -> Routes:
     if not len(broken):
         return routes
     search = _Search(network, routes, goal_us)
+    (budget or Budget()).spend(len(broken) * _try_work(network))
     for hop in broken[np.argsort(hops.depth[broken], kind="stable")]:
         search.reroute(int(hops.route[hop]), int(hops.src[hop]), int(hops.dst[hop]), broken=True)
     return search.routes()
 
 
 def rebalanced(
-    network: Network, routes: Routes, goal_us: float, tries: int, stop: Stop, max_stalls: int = 0
+    network: Network, routes: Routes, goal_us: float, budget: Budget, work: float, max_stalls: int = 0
 ) -> Routes:
-    """Routes whose largest load is nearer to `goal_us`, after at most `tries` changes were tried.
+    """Routes whose largest load is nearer to `goal_us`, after about so much `work`.
 
     Each time that it stalls far from the goal, the search takes longer detours, through other domains.
     """
-    best, best_us, stalls = routes, np.inf, 0
+    best, best_us, stalls, end = routes, np.inf, 0, budget.spent + work
     while True:
         search = _Search(network, routes, stalls=stalls)
+        budget.spend(1 + len(routes.hops.src) / 4000)
         if search.scale_us < best_us:
             best, best_us = routes, search.scale_us
-        if best_us <= goal_us or tries <= 0 or stop.due():
+        if best_us <= goal_us or not budget.lasts(end):
             return best
         hops, changed = routes.hops, False
-        for hop in search.warm_hops()[:tries]:
-            tries -= 1
+        for hop in search.warm_hops():
+            budget.spend(_try_work(network))
             changed |= search.reroute(int(hops.route[hop]), int(hops.src[hop]), int(hops.dst[hop]))
-            if search.load.max() <= goal_us:
+            if search.load.max() <= goal_us or budget.spent >= end:
                 break
         if changed:
             routes = search.routes()
@@ -68,6 +70,10 @@ def rebalanced(
             return best
         else:
             stalls += 1
+
+
+def _try_work(network: Network) -> float:
+    return 0.25 + network.resources / 20_000
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.sparse import csr_array
+from scipy.sparse import csc_array, csr_array
 
-from synth.arrays import Floats, Ints, group_rows, positions_within
+from synth.arrays import Floats, Ints, group_rows, positions_within, random_words
 from synth.solve.ordering.steps import route_hashes
 from synth.solve.routing.network import Connections, Network
 from synth.solve.routing.routes import Paths, Routes
@@ -145,3 +145,16 @@ class Estimate:
         peers = int(np.bincount(connections.sender[used]).max())
         time_us = busiest_us * share_bytes + delay_us + messages_us
         return Estimate(busiest_us, float(f"{time_us:.6g}"), peers)  # rounded, so that equals tie
+
+
+def column_hashes(matrix: csc_array) -> Ints:
+    """A number for each column of a matrix, the same for equal ones."""
+    weights = (random_words(matrix.shape[0]) >> np.uint64(11)).astype(float)
+    hashes: Ints = (weights @ matrix).view(np.int64)
+    return hashes
+
+
+def distinct_columns(matrix: csc_array) -> Ints:
+    """One of each kind of column that is not empty."""
+    filled = np.flatnonzero(np.diff(matrix.indptr))
+    return np.sort(filled[np.unique(column_hashes(matrix)[filled], return_index=True)[1]])

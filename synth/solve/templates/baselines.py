@@ -8,19 +8,18 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import numpy as np
-from ortools.sat.python import cp_model
 
 from synth.arrays import Ints
 from synth.errors import InfeasibleError
 from synth.kinds import Kind
 from synth.schedule import Schedule
 from synth.shifts import Shifts
+from synth.solve.linear import Linear
 from synth.solve.ordering.steps import Coalesce, Routing
 from synth.solve.repair.local_search import detoured
 from synth.solve.routing.demand import Demand, Fits, allreduce_splits, anything_fits
 from synth.solve.routing.network import Network
 from synth.solve.routing.routes import NO_PARENT, Routes, Trees
-from synth.solve.sat import solved
 from synth.solve.templates import patterns
 from synth.solve.templates.exchanges import butterfly
 from synth.topology.model import Cluster
@@ -126,16 +125,13 @@ def _ring_order(network: Network) -> Ints:
     connections, row = network.connections(ranks, np.roll(ranks, -1))
     if connections.usable[row].all() or network.ranks * network.degree > _CIRCUIT_EDGES or network.ranks < 3:
         return ranks
-    edges, model = network.edges, cp_model.CpModel()
-    taken = [model.new_bool_var("") for _ in edges.src]
-    model.add_circuit(list(zip(edges.src.tolist(), edges.dst.tolist(), taken, strict=True)))
-    byte_us = edges.connections.byte_us[edges.row]
-    model.minimize(
-        cp_model.LinearExpr.weighted_sum(taken, np.rint(16 * byte_us / byte_us.max()).astype(int).tolist())
-    )
-    if (solver := solved(model, _CIRCUIT_SECONDS)) is None:
+    edges, linear = network.edges, Linear()
+    taken, byte_us = linear.variables(np.ones(len(edges.src))), edges.connections.byte_us[edges.row]
+    linear.circuit(edges.src, edges.dst, taken)
+    linear.minimize(taken, 16 * byte_us / byte_us.max())
+    if (values := linear.improve(_CIRCUIT_SECONDS)[0]) is None:
         return ranks
-    following = edges.dst[[solver.boolean_value(edge) for edge in taken]]
+    following = edges.dst[values[taken] > 0]
     for place in range(1, network.ranks):
         ranks[place] = following[ranks[place - 1]]
     return ranks

@@ -1,4 +1,4 @@
-"""The first columns of a search: routes that are quick to make and often hard to beat."""
+"""Trees and paths composed level by level: quick to make, and often hard to beat."""
 
 from __future__ import annotations
 
@@ -10,10 +10,9 @@ from scipy.sparse.csgraph import connected_components
 
 from synth.arrays import Ints
 from synth.shifts import Shifts
-from synth.solve.routing.demand import Demand
 from synth.solve.routing.network import Network
 from synth.solve.routing.pricing import shortest_trees
-from synth.solve.routing.routes import Routes, Trees, rerooted
+from synth.solve.routing.routes import Trees, rerooted
 from synth.solve.templates import patterns
 from synth.solve.templates.hierarchy import Hierarchy, Spread, rotating, tabulated
 
@@ -21,16 +20,6 @@ SolveDomain = Callable[[Network], list[Trees]]
 """Good sets of trees for one domain on its own, each with a tree from every member."""
 
 _MAX_DOMAIN = 160
-
-
-def shortest_routes(network: Network, traffic: Demand) -> Iterator[tuple[str, Routes]]:
-    """The routes of least latency, and those that avoid slow links."""
-    connections, row = network.edges.connections, network.edges.row
-    hop_us, byte_us = connections.hop_us[row] + 1e-6, connections.byte_us[row]
-    hop_us, byte_us = hop_us / hop_us.max(), byte_us / byte_us.max()
-    for name, price in (("fewest-hops", hop_us + byte_us / 100), ("fastest-links", byte_us + hop_us / 100)):
-        trees = shortest_trees(network, price, traffic.origins)
-        yield name, trees if traffic.multicast else trees.paths()
 
 
 def composed_trees(

@@ -7,24 +7,28 @@ from dataclasses import replace
 from functools import partial
 from typing import BinaryIO
 
+import msgspec
 import numpy as np
 
+from synth.budget import Budget
 from synth.costmodel.curve import Curve
 from synth.costmodel.forwarding import with_forwarding
 from synth.costmodel.protocols import unsafe_protocols
+from synth.errors import InputError
 from synth.files import StrPath
 from synth.schedule import Schedule
 from synth.shifts import Shifts
 from synth.targets.call import Call, Finding
-from synth.targets.msccl import compiling
+from synth.targets.msccl.compiling import Compiler
 from synth.targets.msccl.limits import LIMITS
-from synth.targets.msccl.lowering import Room
+from synth.targets.msccl.lowering import Parameters, Room
 from synth.targets.msccl.pricing import formula, simulator
 from synth.targets.msccl.pricing.layout import lay_out
 from synth.targets.msccl.pricing.timeline import timeline_of
 from synth.targets.msccl.pricing.trace import write_trace
 from synth.targets.msccl.program import NONE, REDUCES, SENDS, Program
 from synth.targets.msccl.reader import named_runtime, parse_program
+from synth.targets.msccl.search import candidates
 from synth.targets.msccl.verifier import verify_program
 from synth.targets.msccl.verifier.header import hangs_across_nodes
 from synth.targets.msccl.writer import write_program
@@ -46,10 +50,18 @@ class XmlTarget(Target[Program]):
         return chunks <= LIMITS[self.name].offset + 1 and call.elements % chunks == 0
 
     def compile(self, cluster: Cluster, schedule: Schedule, call: Call, lowering: Lowering) -> Compiled:
-        return compiling.compile_program(self, cluster, schedule, call, lowering)
+        try:
+            parameters = msgspec.convert(dict(lowering), Parameters)
+        except msgspec.ValidationError as error:
+            raise InputError(f"The stored lowering is damaged: {error}. Make the plan again.") from None
+        return Compiler.of(self, cluster, schedule, replace(call, protocol=parameters.protocol)).compile(
+            parameters, Budget()
+        )
 
-    def candidates(self, cluster: Cluster, schedule: Schedule, call: Call, tries: int) -> Iterator[Compiled]:
-        return compiling.candidates(self, cluster, schedule, call, tries)
+    def candidates(
+        self, cluster: Cluster, schedule: Schedule, call: Call, budget: Budget, near: Compiled | None = None
+    ) -> Iterator[Compiled]:
+        return candidates(Compiler.of(self, cluster, schedule, call), budget, near)
 
     def price(
         self, cluster: Cluster, program: Program, launch: str = "stream", queue_pairs: int = 1

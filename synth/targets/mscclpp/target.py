@@ -7,6 +7,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from synth.budget import Budget
 from synth.costmodel.curve import Curve
 from synth.schedule import Schedule
 from synth.shifts import Shifts
@@ -31,7 +32,10 @@ class Mscclpp(Target[ExecutionPlan]):
     def compile(self, cluster: Cluster, schedule: Schedule, call: Call, lowering: Lowering) -> Compiled:
         return compiling.compile_plan(self, cluster, schedule, call, lowering)
 
-    def candidates(self, cluster: Cluster, schedule: Schedule, call: Call, tries: int) -> Iterator[Compiled]:
+    def candidates(
+        self, cluster: Cluster, schedule: Schedule, call: Call, budget: Budget, near: Compiled | None = None
+    ) -> Iterator[Compiled]:
+        budget.spend(10 + len(schedule.moves) * schedule.symmetry.order / 10)
         yield compiling.quickest(self, cluster, schedule, call)
 
     def price(

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from synth.arrays import group_rows, row_keys
+from synth.budget import Budget
 from synth.collective import EVERY
 from synth.costmodel.curve import Curve
 from synth.costmodel.links import chunk_shares
@@ -35,9 +36,12 @@ class Torch(ScheduleFile):
     def fits(self, chunks: int, call: Call) -> bool:
         return True
 
-    def candidates(self, cluster: Cluster, schedule: Schedule, call: Call, tries: int) -> Iterator[Compiled]:
+    def candidates(
+        self, cluster: Cluster, schedule: Schedule, call: Call, budget: Budget, near: Compiled | None = None
+    ) -> Iterator[Compiled]:
         """The schedule with its own steps, or with its slowest moves gathered into few: the quicker."""
         options = [self.compile(cluster, each, call, {}) for each in _stagings(cluster, schedule)]
+        budget.spend(len(options) * (15 + len(schedule.moves) / 700))
         limit_bytes = math.inf if call.max_scratch_bytes is None else call.max_scratch_bytes
         if (scratch_bytes := min(each.scratch_share for each in options) * call.max_bytes) > limit_bytes:
             raise LimitError(

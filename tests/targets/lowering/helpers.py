@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from synth.budget import Budget
 from synth.collective import EVERY, Collective
 from synth.kinds import Kind
 from synth.protocols import Protocol
@@ -22,7 +23,7 @@ def lower(schedule, parameters=None, *, per_node=8, multiprocessors=108, size_by
     size_bytes = size_bytes or schedule.collective.buffer_chunks * chunks_per_chunk(parameters) * 1024
     call = {"target": "msccl", "min_bytes": size_bytes, "max_bytes": 2 * size_bytes - 1, **call}
     room = Room(Call(size_bytes=size_bytes, **call), multiprocessors)
-    return Lowerer(schedule, lambda a, b: a // per_node != b // per_node).lower(parameters, room)
+    return Lowerer(schedule, lambda a, b: a // per_node != b // per_node).lower(parameters, room, Budget())
 
 
 def schedule_of(kind, ranks, split, rows, root=0):

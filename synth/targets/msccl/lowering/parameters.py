@@ -22,10 +22,6 @@ TAPERED_THICKNESS = 4  # the mean thickness of tapered slices
 Positive = Annotated[int, Meta(ge=1)]
 
 
-class ScratchError(LimitError):
-    """The plan needs more scratch than the call allows, however finely it is sliced."""
-
-
 class Sharing(StrEnum):
     """Which connections into a rank share a block with one out of it."""
 
@@ -125,7 +121,7 @@ class Room:
         self.require("chunks in a buffer", scratch_chunks, self.limits.offset + 1)
         needed, limit = -(-scratch_chunks * self.call.max_bytes // chunks), self.call.max_scratch_bytes
         if limit is not None and needed > limit:
-            raise ScratchError(
+            raise LimitError(
                 f"The limit on scratch bytes is {limit}, and this plan needs {needed} at the top of its "
                 "size range. Raise --max-scratch, or lower --max-size."
             )

@@ -7,6 +7,7 @@ from dataclasses import fields, replace
 import numpy as np
 
 from synth.arrays import Ints
+from synth.budget import Budget
 from synth.collective import Collective
 from synth.protocols import Protocol
 from synth.schedule import Schedule
@@ -24,7 +25,7 @@ from synth.targets.msccl.program import NONE, Blocks, Program, Steps
 from synth.targets.versions import Versions, trace
 
 
-def is_small(schedule: Schedule) -> bool:
+def _is_small(schedule: Schedule) -> bool:
     """Whether its passes are worth the memory that keeping them takes."""
     return len(schedule.moves) * schedule.symmetry.order <= 1 << 15
 
@@ -37,15 +38,15 @@ class Lowerer:
         self._versions: dict[int, Versions] = {}
         self._tasks: dict[object, Tasks] = {}
 
-    def lower(self, parameters: Parameters, room: Room) -> Program:
+    def lower(self, parameters: Parameters, room: Room, budget: Budget) -> Program:
         """The program, or a `LimitError`."""
         call, collective, thickness = room.call, self.schedule.collective, int(parameters.thickness.sum())
         collective = replace(collective, split=collective.split * parameters.parts)
         chunks = collective.buffer_chunks * thickness
         room.require_chunks(chunks)
         room.require_iterations(chunks, parameters.protocol)
-        tasks = self._cut(parameters, room)
-        blocks, steps, scratch = _arrange(tasks, collective, self._far, parameters, room)
+        tasks = self._cut(parameters, room, budget)
+        blocks, steps, scratch = _arrange(tasks, collective, self._far, parameters, room, budget)
         room.require_scratch(int(scratch.max()), chunks)
         lengths = np.array([collective.input_chunks, collective.output_chunks]) * thickness
         return Program(
@@ -66,17 +67,18 @@ class Lowerer:
             root=collective.root,
         )
 
-    def _cut(self, parameters: Parameters, room: Room) -> Tasks:
+    def _cut(self, parameters: Parameters, room: Room, budget: Budget) -> Tasks:
         collective, parts = self.schedule.collective, parameters.parts
         seam = collective.split * parts if parameters.slices > 1 and collective.kind.shared_out else 0
         count = min(parameters.count * parts, room.limits.count // int(parameters.thickness.max()))
         key = (parts, room.call.target, room.call.in_place, seam, parameters.buffered, parameters.packed)
         if (key, count) not in self._tasks:
-            if not is_small(self.schedule):
+            if not _is_small(self.schedule):
                 self._tasks.clear()
             if parts not in self._versions:
                 self._versions[parts] = trace(refined(self.schedule, parts))
             runs = _find_runs(self._versions[parts], self._far, seam, parameters, room)
+            budget.spend(2 + len(runs.values) / 1800)
             self._tasks[key, count] = cut_tasks(runs, count, count if parts == 1 else 1)
         return self._tasks[key, count]
 
@@ -96,7 +98,7 @@ def _find_runs(versions: Versions, far: Far, seam: int, parameters: Parameters, 
 
 
 def _arrange(
-    tasks: Tasks, collective: Collective, far: Far, parameters: Parameters, room: Room
+    tasks: Tasks, collective: Collective, far: Far, parameters: Parameters, room: Room, budget: Budget
 ) -> tuple[Blocks, Steps, Ints]:
     """The blocks, their steps, and each rank's scratch chunks."""
     ranks, scratch = collective.ranks, tasks.scratch_chunks(collective.ranks)
@@ -105,7 +107,7 @@ def _arrange(
         idle = Blocks(*np.array([[0], [NONE], [NONE], [0]]))
         return idle, replace(Steps(*nothing), signals=np.zeros(0, bool)), scratch
     room.require_elements(int(np.bincount(tasks.receiver).max()) * parameters.slices, ranks)
-    lanes, ends, waits = _spread(tasks, collective, far, parameters, room)
+    lanes, ends, waits = _spread(tasks, collective, far, parameters, room, budget)
     blocks, thickness = lanes.blocks, int(parameters.thickness.sum())
     least_chunk_bytes = room.call.min_bytes // (collective.buffer_chunks * thickness)
     at_risk = parameters.protocol is Protocol.SIMPLE and sums_may_differ(ends, tasks, least_chunk_bytes)
@@ -115,7 +117,7 @@ def _arrange(
 
 
 def _spread(
-    tasks: Tasks, collective: Collective, far: Far, parameters: Parameters, room: Room
+    tasks: Tasks, collective: Collective, far: Far, parameters: Parameters, room: Room, budget: Budget
 ) -> tuple[Lanes, Ends, tuple[Ints, Ints]]:
     """Deal the tasks out to blocks, and again with more lanes wherever a block gets too many steps."""
     limit, slices, ranks = room.limits.steps, parameters.slices, collective.ranks
@@ -126,6 +128,7 @@ def _spread(
     least = np.where(hosted, 0, -(-stages.tasks * slices // limit))
     while True:
         lanes = open_lanes(stages, mates, least, parameters, room, ranks)
+        budget.spend(5 + len(tasks) * slices * (1 + parameters.paced) / 2000)
         timetable = make_timetable(tasks, stages, lanes.width, parameters)
         ends = fuse(order_ends(tasks, stages, lanes, mates, timetable), tasks, stages, mates)
         waits = find_waits(ends, tasks)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -17,6 +17,9 @@ from synth.errors import InputError
 from synth.files import data_folder, read_bytes
 from synth.table import ANY_DTYPE, EFFORTS, Request, Table, digest
 from synth.topology import catalogue
+
+if TYPE_CHECKING:
+    from synth.topology.model import Cluster
 
 FORMAT = 1
 FOLDER = data_folder("algorithms") / "tables"
@@ -76,6 +79,15 @@ def shelf_for(node: str, nodes: int) -> Shelf | None:
         return None
     shelf = _read(rows_path(node, nodes), Shelf)
     return shelf if shelf.inputs == inputs_digest(node, nodes) else None
+
+
+def table_for(cluster: Cluster, request: Request) -> Table | None:
+    """With its schedules, if this very cluster is shipped."""
+    for node in NODES:
+        shelf = shelf_for(node, cluster.nodes)
+        if shelf and shelf.cluster == cluster.digest() and (table := shelf.find(request)):
+            return shelf.with_schedules(table)
+    return None
 
 
 def _read(path: Path, content_type: type[_Content]) -> _Content:

@@ -1,1 +1,0 @@
-"""Which lowerings to try."""
