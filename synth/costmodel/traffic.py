@@ -10,6 +10,7 @@ from scipy.sparse import csr_array
 
 from synth.arrays import Floats, Ints
 from synth.costmodel.rates import US_PER_BYTE_AT_1_GBS, message_us
+from synth.costmodel.switches import through_switch
 from synth.errors import InputError, TopologyError
 from synth.topology.model import Cluster, LinkKind, Paths
 
@@ -45,12 +46,19 @@ class Routes:
 
 
 def route(
-    cluster: Cluster, src: Ints, dst: Ints, weight: Floats, *, queue_pairs: int = 1, symmetric: bool = False
+    cluster: Cluster,
+    src: Ints,
+    dst: Ints,
+    weight: Floats,
+    *,
+    queue_pairs: int = 1,
+    symmetric: bool = False,
+    fan: Ints | None = None,
 ) -> Routes:
     """Route flows that carry bytes in proportion to `weight`.
 
     If `symmetric`, each flow stands for all its shifts under the cluster's symmetry, and each link for
-    its orbit.
+    its orbit. `fan` marks the flows that go `through_switch`.
     """
     require_queue_pairs(queue_pairs)
     paths = cluster.paths(src, dst)
@@ -61,7 +69,7 @@ def route(
             "cannot talk without a relay. Make a plan for this cluster, check its fabric and faults, or "
             "describe the missing link in a cluster file."
         )
-    shares = paths.shares
+    shares = through_switch(cluster, paths.shares, fan) if fan is not None and fan.any() else paths.shares
     flow, link = np.repeat(np.arange(len(src)), np.diff(shares.indptr)), shares.indices
     _, first_entry, column = np.unique(
         cluster.links.orbit[link] if symmetric else link, return_index=True, return_inverse=True

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -22,19 +22,35 @@ class Moves:
     dst: Ints
     chunk: Ints
     reduces: Bools
+    switched: Bools = field(default_factory=lambda: np.zeros(0, np.bool_))  # by default, none is
 
     def __post_init__(self) -> None:
+        if not len(self.switched):
+            object.__setattr__(self, "switched", np.zeros(len(self.step), np.bool_))
         freeze(self)
 
     @staticmethod
-    def of(step: object, src: object, dst: object, chunk: object, reduces: object = False) -> Moves:
+    def of(
+        step: object,
+        src: object,
+        dst: object,
+        chunk: object,
+        reduces: object = False,
+        switched: object = False,
+    ) -> Moves:
         """Moves from columns or scalars that broadcast against each other."""
-        columns = np.broadcast_arrays(*(np.asarray(c, np.int64) for c in (step, src, dst, chunk, reduces)))
-        return Moves(*(column.flatten() for column in columns[:4]), columns[4].ravel() != 0)  # type: ignore[call-arg]
+        columns = np.broadcast_arrays(
+            *(np.asarray(c, np.int64) for c in (step, src, dst, chunk, reduces, switched))
+        )
+        return Moves(
+            *(column.flatten() for column in columns[:4]), *(column.ravel() != 0 for column in columns[4:])
+        )
 
     @staticmethod
     def join(parts: Iterable[Moves]) -> Moves:
-        columns = zip(*(part.columns for part in (Moves.of([], 0, 0, 0), *parts)), strict=True)
+        columns = zip(
+            *((*part.columns, part.switched) for part in (Moves.of([], 0, 0, 0), *parts)), strict=True
+        )
         return Moves(*(np.concatenate(column) for column in columns))
 
     @property
@@ -45,7 +61,14 @@ class Moves:
         return len(self.step)
 
     def __getitem__(self, rows: Ints | Bools | slice) -> Moves:
-        return Moves(self.step[rows], self.src[rows], self.dst[rows], self.chunk[rows], self.reduces[rows])
+        return Moves(
+            self.step[rows],
+            self.src[rows],
+            self.dst[rows],
+            self.chunk[rows],
+            self.reduces[rows],
+            self.switched[rows],
+        )
 
     def sorted(self) -> Moves:
         """By step, then transfer, then chunk."""
@@ -67,6 +90,10 @@ class Schedule:
 
     Steps are no barriers: a move depends only on the moves that made its value. The moves of one step,
     pair and kind form a *transfer*, which is meant to travel as one message.
+
+    Moves may be `switched`. Those that reduce into one chunk of one rank in one step are then one sum, which
+    the switch forms in an order of its own. Those that copy one chunk from one rank in one step are one
+    broadcast. Each has all members of the rank's group. A runtime without a switch makes them one by one.
 
     `moves` holds one member of each orbit under `symmetry`, and stands for all their shifts.
     """
@@ -99,6 +126,23 @@ class Schedule:
         moves = self._shifted(self.symmetry.inverse(offset))
         return moves[sort_order(moves.step)]
 
+    @cached_property
+    def switch_groups(self) -> dict[int, tuple[int, ...]]:
+        """Of each rank that uses the switch: the members of its group, ascending."""
+        from scipy.sparse import coo_array
+        from scipy.sparse.csgraph import connected_components
+
+        moves = self.moves[self.moves.switched]
+        first, _ = group_rows(moves.src, moves.dst)
+        shifts = np.arange(self.symmetry.order)[:, None]
+        src, dst = (self.symmetry.apply(shifts, end[first]).ravel() for end in (moves.src, moves.dst))
+        ranks = self.collective.ranks
+        _, group = connected_components(
+            coo_array((np.ones(len(src)), (src, dst)), (ranks, ranks)), directed=False
+        )
+        members = {each: tuple(np.flatnonzero(group == each).tolist()) for each in np.unique(group[src])}
+        return {rank: own for own in members.values() for rank in own}
+
     def sent_by(self, rank: int) -> Moves:
         """All that one rank sends, sorted, without expanding the rest."""
         return self._seen_from(self.moves.src, rank)
@@ -129,4 +173,4 @@ class Schedule:
             return moves
         chunk = self.collective.shift_chunks(symmetry, shift, moves.chunk)
         src, dst = symmetry.apply(shift, moves.src), symmetry.apply(shift, moves.dst)
-        return Moves.of(moves.step, src, dst, chunk, moves.reduces)
+        return Moves.of(moves.step, src, dst, chunk, moves.reduces, moves.switched)

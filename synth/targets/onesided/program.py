@@ -1,7 +1,8 @@
 """A one-sided program: for each rank, thread blocks that move data and notify each other.
 
 It counts in chunks, which are equally long, and it does the same to every element of a chunk. So a runtime
-may cut the chunks in two ways, and pad the last piece:
+may cut the chunks in two ways, and pad the last piece. (Even a piece that is all padding sends its
+packets, which tell the peers that the call has begun.)
 
 - **Lanes.** Any number of copies of the program run side by side. Each takes one slice of every chunk, and
   has blocks and channels of its own.
@@ -140,6 +141,7 @@ class Block(msgspec.Struct, frozen=True, gc=False):
 class Rank(msgspec.Struct, frozen=True, gc=False):
     blocks: tuple[Block, ...]  # at least one
     group: tuple[int, ...] = ()  # the members of its multicast group, ascending; empty if it is in none
+    semaphores: tuple[int, ...] = ()  # their first counts, where a file gives any; a lowering never does
 
 
 class Program(msgspec.Struct, frozen=True, kw_only=True):

@@ -1,0 +1,32 @@
+"""Proves that a program ends and is right, in calls that follow each other at once, whatever their sizes.
+
+What it assumes of the runtime is listed in `program`. A pipeline is run for one round, and for two more
+rounds than it has slots: from there on, each round is ordered as the one before it.
+"""
+
+from __future__ import annotations
+
+from synth.targets.call import Finding
+from synth.targets.onesided.execution import run
+from synth.targets.onesided.program import Program, without_collector
+from synth.targets.onesided.verifier import data, races, rules
+from synth.targets.onesided.verifier.rules import Reporter, Steps
+
+__all__ = ["Steps", "verify"]
+
+
+@without_collector()
+def verify(program: Program, same_bits: bool = False, steps: Steps | None = None) -> list[Finding]:
+    """The first fault, or warnings. With `same_bits`, it is a fault if ranks sum in different orders."""
+    report = Reporter(steps)
+    if fault := next(rules.malformed(program, report), None):
+        return [fault]
+    findings = []
+    for rounds in (1, program.slots + 2) if program.pipelined else (1,):
+        cells = data.Cells(program, rounds)
+        order, stuck = run(program, rounds)
+        if fault := rules.unmatched(program, rounds, stuck, report) or races.race(cells, order, report):
+            return [fault]
+        if rounds == 1:
+            findings = data.check_data(cells, order, same_bits, report)
+    return findings
