@@ -80,17 +80,30 @@ def route_transfers(cluster: Cluster, schedule: Schedule) -> Transfers:
     moves, symmetry = schedule.by_chunk, schedule.symmetry
     home = symmetry.inverse(symmetry.offset(moves.src))
     src, dst = symmetry.apply(home, moves.src), symmetry.apply(home, moves.dst)
-    first, of_move = group_rows(moves.step, src, dst, moves.reduces)
+    first, of_move = group_rows(moves.step, src, dst, moves.reduces, moves.switched)
     share = np.bincount(of_move, chunk_shares(schedule.collective, moves.chunk)).astype(float)
-    first_of_pair, pair = group_rows(src[first], dst[first])
+    fan = switch_fans(schedule, moves[first])
+    first_of_pair, pair = group_rows(src[first], dst[first], fan)
     src, dst = src[first][first_of_pair], dst[first][first_of_pair]
 
     symmetric = symmetry.order > 1 and np.array_equal(symmetry.grid, cluster.symmetry.grid)
     shifts = np.arange(1 if symmetric else symmetry.order)[:, None]
     flow_share = np.tile(np.bincount(pair, share).astype(float), len(shifts))
     src, dst = symmetry.apply(shifts, src).ravel(), symmetry.apply(shifts, dst).ravel()
-    routes = route(cluster, src, dst, flow_share, symmetric=symmetric)
+    routes = route(
+        cluster, src, dst, flow_share, symmetric=symmetric, fan=np.tile(fan[first_of_pair], len(shifts))
+    )
     return Transfers(of_move, share, shifts * len(first_of_pair) + pair, flow_share, routes)
+
+
+def switch_fans(schedule: Schedule, moves: Moves) -> Ints:
+    """Of each move: the senders of its sum in the switch, minus the receivers of its broadcast, or 0."""
+    if not moves.switched.any():
+        return np.zeros(len(moves), np.int64)
+    others = np.array(
+        [len(schedule.switch_groups.get(rank, ())) - 1 for rank in range(schedule.collective.ranks)]
+    )
+    return np.asarray(others[moves.src] * moves.switched * np.where(moves.reduces, 1, -1))
 
 
 def chunk_shares(collective: Collective, chunk: Ints) -> Floats:

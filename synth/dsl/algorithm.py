@@ -6,13 +6,14 @@ import numbers
 import re
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import permutations
 from typing import SupportsIndex
 
 import numpy as np
 
 from synth.collective import EVERY, Collective
+from synth.costmodel.switches import switch_domains
 from synth.dsl.steps import assign_steps
 from synth.errors import InputError, VerificationError
 from synth.kinds import Kind
@@ -40,7 +41,8 @@ class Algorithm:
 
     A rank holds at most one value of each chunk. `split` counts the chunks in one rank's share, or in
     the whole message for allreduce, broadcast and reduce. Every argument that names a rank or a chunk
-    may name several. `nodes` lists the ranks of each node.
+    may name several. `nodes` lists the ranks of each node, and `switches` those of each switch that can sum
+    and broadcast.
     """
 
     def __init__(
@@ -51,6 +53,9 @@ class Algorithm:
             raise InputError(f"{_caller()}: alltoallv is planned for each matrix. Use another collective.")
         self.name, self.ranks = name, range(cluster.ranks)
         self.nodes = [np.flatnonzero(cluster.node_of_rank == node).tolist() for node in range(cluster.nodes)]
+        domain = switch_domains(cluster)
+        self.switches = [np.flatnonzero(domain == each).tolist() for each in np.unique(domain[domain >= 0])]
+        self._switched: list[int] = []  # operations
         self._line = _caller()
         (split,), (root,) = self._numbers("split", [split], range(1, MAX_MOVES)), self._ranks([root])
         self._collective = Collective(kind, cluster.ranks, split, root)
@@ -116,10 +121,55 @@ class Algorithm:
             for rank in members:
                 self._values[chunk, rank] = _Value(contributors, [operation], after=(operation,))
 
+    def switch_copy(self, chunks: Numbers, src: int) -> None:
+        """Broadcast the chunks from `src` to all other ranks of its switch, which sends them only once."""
+        self._line = _caller()
+        sender, others = self._around(src)
+        for chunk in self._chunks(chunks):
+            sent, old = (
+                self._held(chunk, sender),
+                [self._values.get((chunk, rank)) or _Value(0) for rank in others],
+            )
+            operation = self._record(chunk, [(sender, rank) for rank in others], False, sent, *old)
+            sent.readers.append(operation)
+            self._switched.append(operation)
+            for rank in others:
+                self._values[chunk, rank] = _Value(sent.contributors, [operation], after=(operation,))
+
+    def switch_reduce(self, chunks: Numbers, dst: int) -> None:
+        """Have the switch sum what all its ranks hold of the chunks, and hand that to `dst`."""
+        self._line = _caller()
+        receiver, others = self._around(dst)
+        for chunk in self._chunks(chunks):
+            contributors, sent = (
+                self._sum(chunk, [receiver, *others]),
+                [self._held(chunk, rank) for rank in others],
+            )
+            read = _Value(0, [writer for value in sent for writer in value.writers])
+            operation = self._record(
+                chunk, [(rank, receiver) for rank in others], True, read, self._held(chunk, receiver)
+            )
+            for value in sent:
+                value.readers.append(operation)
+            self._switched.append(operation)
+            self._values[chunk, receiver] = _Value(contributors, [operation], after=(operation,))
+
+    def _around(self, given: int) -> tuple[int, list[int]]:
+        """A rank, and the other ranks of its switch."""
+        (rank,) = self._ranks([given])
+        for members in self.switches:
+            if rank in members:
+                return rank, [other for other in members if other != rank]
+        raise VerificationError(
+            f"{self._line}: no switch can sum or broadcast for rank {rank}: its machine has none, or a fault "
+            "rules it out. Use copy and reduce for the ranks that are not in `switches`."
+        )
+
     def _schedule(self, cluster: Cluster, name: str) -> Schedule:
         """The finished algorithm, checked against its collective and its cluster."""
         self._check_results()
         moves = Moves.of(*np.array(self._moves, np.int64).reshape(-1, 5).T)
+        moves = replace(moves, switched=np.isin(moves.step, self._switched))
         first, _ = Moves.of(0, moves.src, moves.dst, 0).transfers()
         for row in np.sort(first[~cluster.paths(moves.src[first], moves.dst[first]).reachable])[:1]:
             raise VerificationError(

@@ -130,7 +130,7 @@ def plan_of(
         min_bytes=call.min_bytes,
         max_bytes=call.max_bytes,
         multiple_of_elements=compiled.multiple_of_elements,
-        scratch_bytes=math.ceil(compiled.scratch_share * size_bytes),
+        scratch_bytes=compiled.scratch_fixed_bytes + math.ceil(compiled.scratch_share * size_bytes),
         stopped=stopped,
         stages=stages_of(cluster, schedule),
         assumed=curve.assumed,

@@ -15,6 +15,7 @@ from synth.costmodel.links import analyse_schedule, busiest_link
 from synth.errors import LimitError, VerificationError
 from synth.schedule import Schedule
 from synth.solve.solver import Solver
+from synth.solve.switching import with_switched
 from synth.table import EFFORTS, parse_effort
 from synth.targets.call import Call
 from synth.targets.registry import target_for
@@ -100,14 +101,19 @@ class Search:
             lambda chunks: target.fits(chunks, call),
             target.max_peers(solver.cluster, call),
         )
-        coming = solver.schedules(*question) if given is None else iter(given)
+
+        def solved_by(solver: Solver) -> Iterator[Schedule]:
+            found = solver.schedules(*question)
+            return with_switched(solver.cluster, found) if target.switches else found
+
+        coming = solved_by(solver) if given is None else iter(given)
         scale, more = math.sqrt(min(max(solver.cluster.ranks, 64), 1024) / 64), True
         allowances = [work * scale for work in ALLOWANCES[: 1 + EFFORTS.index(parse_effort(self.effort))]]
         self.progress("Routing", None)
         for level, allowance in enumerate(allowances):
             if level == 2 and given is None:
                 thorough = replace(solver, thoroughness=_THOROUGH)
-                coming, more = chain(coming, thorough.schedules(*question)), True
+                coming, more = chain(coming, solved_by(thorough)), True
             while not self._has_answer or budget.lasts(start + allowance):
                 entrant, before = self._next(start + allowance - budget.spent), budget.spent
                 if more and (entrant is None or (solved < _SOLVER_SHARE * allowance and budget.lasts())):
@@ -178,7 +184,9 @@ class Search:
 
     def _enter(self, schedule: Schedule) -> _Entrant:
         cluster, size_bytes = self.solver.cluster, self.call.size_bytes
-        key = schedule.collective.split, *(hash(column.tobytes()) for column in schedule.moves.columns)
+        schedule = schedule if target_for(self.call.target).switches else schedule.without_switch()
+        columns = *schedule.moves.columns, schedule.moves.switched
+        key = schedule.collective.split, *(hash(column.tobytes()) for column in columns)
         if key not in self.entrants:
             self.solver.budget.spend(5 + len(schedule.moves) / 1000)
             load_us = busiest_link(cluster, schedule)[0] * size_bytes if self.objective == "links" else 0.0

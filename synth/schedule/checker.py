@@ -20,6 +20,8 @@ _Words = NDArray[np.uint64]
 def check_schedule(schedule: Schedule) -> None:
     """Raise `VerificationError` unless the schedule performs its collective, with equal bits everywhere."""
     _check_ranges(schedule)
+    if schedule.moves.switched.any():
+        _check_switch(schedule)
     state = _State(schedule)
     for rows in runs(state.moves.step):
         state.run_step(rows)
@@ -43,6 +45,30 @@ def _check_ranges(schedule: Schedule) -> None:
     chunks = collective.chunks // schedule.symmetry.order
     if collective.pieces is None and chunks * (collective.ranks - 1) > len(moves) * collective.ranks:
         raise VerificationError(f"{len(moves)} moves are too few to deliver {chunks} chunks.")
+
+
+def _check_switch(schedule: Schedule) -> None:
+    moves, groups = schedule.by_chunk, schedule.switch_groups
+    hub = np.where(moves.reduces, moves.dst, moves.src)
+    _, fan = group_rows(moves.step, moves.chunk, hub, moves.reduces)
+    first, _ = group_rows(fan, moves.src, moves.dst, moves.switched)
+    others = np.array([len(groups.get(rank, ())) - 1 for rank in range(schedule.collective.ranks)])[hub]
+    members, count = (
+        np.bincount(fan[first], moves.switched[first])[fan],
+        np.bincount(fan, moves.switched)[fan],
+    )
+    for problem, wrong in (
+        (
+            "goes through the switch without each member of its group, once",
+            (members != others) | (count != others),
+        ),
+        (
+            "is summed in the switch, beside a move that is not",
+            moves.reduces & (np.bincount(fan)[fan] > count),
+        ),
+    ):
+        if (wrong & moves.switched).any():
+            raise _fault(moves, int((wrong & moves.switched).argmax()), problem)
 
 
 class _State:
@@ -75,6 +101,8 @@ class _State:
         value, history = self.value[source], self.history[source]
         if reduces.any():
             self._sum(source[reduces], target[reduces])
+        by_switch = np.unique(target[reduces & self.moves.switched[rows]])  # in an order of its own each time
+        self.history[by_switch] = _scramble(self.history[by_switch] + self.contribution[self.rank[by_switch]])
         copied = target[~reduces]
         self.value[copied], self.history[copied] = value[~reduces], history[~reduces]
         self.held[copied] = True

@@ -129,6 +129,8 @@ class Schedule:
     @cached_property
     def switch_groups(self) -> dict[int, tuple[int, ...]]:
         """Of each rank that uses the switch: the members of its group, ascending."""
+        if not self.moves.switched.any():
+            return {}
         from scipy.sparse import coo_array
         from scipy.sparse.csgraph import connected_components
 
@@ -142,6 +144,10 @@ class Schedule:
         )
         members = {each: tuple(np.flatnonzero(group == each).tolist()) for each in np.unique(group[src])}
         return {rank: own for own in members.values() for rank in own}
+
+    def without_switch(self) -> Schedule:
+        """The same moves, each from peer to peer."""
+        return replace(self, moves=Moves(*self.moves.columns)) if self.moves.switched.any() else self
 
     def sent_by(self, rank: int) -> Moves:
         """All that one rank sends, sorted, without expanding the rest."""

@@ -16,6 +16,9 @@ from synth.schedule.model import Moves, Schedule
 from synth.shifts import Shifts
 
 FORMAT = 1
+SWITCHED_FORMAT = 2
+"""With the column `switched`. A schedule that has no such move keeps the older format."""
+
 MAX_FILE_BYTES = 1 << 30
 
 _Index = Annotated[int, msgspec.Meta(ge=0, le=1 << 60)]
@@ -33,12 +36,13 @@ class _Symmetry(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     grid: list[_Index] | None = None  # None: ranks in their own order
 
 
-class _Moves(msgspec.Struct, forbid_unknown_fields=True):
+class _Moves(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     step: list[_Index]
     src: list[_Index]
     dst: list[_Index]
     chunk: list[_Index]
     reduces: list[Annotated[int, msgspec.Meta(ge=0, le=1)]]
+    switched: list[Annotated[int, msgspec.Meta(ge=0, le=1)]] | None = None
 
 
 class _Document(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -57,15 +61,16 @@ def to_document(schedule: Schedule) -> dict[str, Any]:
     """The schedule in JSON's types."""
     collective, grid = schedule.collective, schedule.symmetry.grid.ravel()
     in_order = np.array_equal(grid, np.arange(collective.ranks))
-    pieces = collective.pieces
+    pieces, moves = collective.pieces, schedule.moves
+    columns = (*moves.columns, moves.switched) if moves.switched.any() else moves.columns
     document = _Document(
-        FORMAT,
+        SWITCHED_FORMAT if moves.switched.any() else FORMAT,
         schedule.algorithm,
         collective.kind,
         collective.ranks,
         collective.split,
         _Symmetry(list(schedule.symmetry.axes), None if in_order else grid.tolist()),
-        _Moves(*(column.astype(np.int64).tolist() for column in schedule.moves.columns)),
+        _Moves(*(column.astype(np.int64).tolist() for column in columns)),
         collective.root,
         None if pieces is None else _Pieces(*(column.tolist() for column in vars(pieces).values())),
     )
@@ -74,10 +79,8 @@ def to_document(schedule: Schedule) -> dict[str, Any]:
 
 def from_document(document: object, source: str = "The schedule") -> Schedule:
     """The schedule that `to_document` gave. It is well formed, but not yet checked."""
-    if isinstance(document, dict) and document.get("format", FORMAT) != FORMAT:
-        raise InputError(
-            f"{source} has format {document['format']!r}, not {FORMAT}. Upgrade synth to read it."
-        )
+    if isinstance(document, dict) and document.get("format", FORMAT) not in (FORMAT, SWITCHED_FORMAT):
+        raise InputError(f"{source} has format {document['format']!r}, not 1 or 2. Upgrade synth to read it.")
     try:
         stored = msgspec.convert(document, _Document)
         moves = Moves.of(*_columns(stored.moves))
@@ -101,7 +104,7 @@ def read_schedule(path: StrPath) -> Schedule:
 
 
 def _columns(table: _Moves | _Pieces) -> list[Any]:
-    columns = [np.array(column, np.int64) for column in msgspec.structs.astuple(table)]
+    columns = [np.array(column, np.int64) for column in msgspec.structs.astuple(table) if column is not None]
     if len({len(column) for column in columns}) > 1:
         raise ValueError("its columns differ in length")
     return columns

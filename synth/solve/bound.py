@@ -8,5 +8,5 @@ from synth.topology.model import Cluster
 
 
 def bound(cluster: Cluster, kind: Kind, root: int = 0) -> float:
-    """Microseconds for each byte of the message, below which no point-to-point plan can go."""
+    """Microseconds for each byte of the message, below which no plan can go."""
     return Solver(cluster, kind, root).bound_us_per_byte

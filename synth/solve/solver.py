@@ -16,6 +16,7 @@ from synth.arrays import Bools, Ints
 from synth.budget import Budget
 from synth.collective import Collective
 from synth.costmodel.links import analyse_schedule
+from synth.costmodel.switches import NO_SWITCH, switch_domains
 from synth.errors import LimitError
 from synth.kinds import Kind
 from synth.schedule import Moves, Schedule
@@ -77,13 +78,24 @@ class Solver:
 
     @cached_property
     def bound_us_per_byte(self) -> float:
+        """No plan is quicker, for each byte. Where a switch can sum and broadcast, only cuts hold."""
+        demand = Demand.of(self.kind, Shifts.trivial(self.cluster.ranks), self.root)
+        if not demand.multicast or switch_domains(self.cluster).max() == NO_SWITCH:
+            return self.point_to_point_us_per_byte
+        if self.kind is Kind.ALLREDUCE:
+            return allreduce_bound_us(self.cluster, in_switch=True)
+        root = self.root if self.kind.rooted else None
+        return cut_bound_us(self.cluster, demand, root) / shares(self.kind, self.cluster.ranks)
+
+    @cached_property
+    def point_to_point_us_per_byte(self) -> float:
         """No point-to-point plan is quicker, for each byte of the message. A sketch does not change it."""
         if self.cluster.ranks == 1:
             return 0.0
         if self.kind is Kind.ALLREDUCE or self._slots.suffice:
             return self._router.cut_us / self.cluster.ranks
         if self.sketch and self.cluster.healthy() is not self.cluster:
-            return replace(self, sketch=None).bound_us_per_byte
+            return replace(self, sketch=None).point_to_point_us_per_byte
         router = self._relaxed if self.sketch else self._router
         has_lp = router.has_lp and (self.sketch or self._solves_directly)
         return (router.packing.bound_us if has_lp else router.cut_us) / shares(self.kind, self.cluster.ranks)

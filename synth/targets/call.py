@@ -24,6 +24,7 @@ class Call:
     max_blocks: int | None = None
     max_channels: int | None = None
     launch: str = "stream"
+    registered: bool = False  # the caller lets peers read and write its buffers
 
     @property
     def elements(self) -> int:

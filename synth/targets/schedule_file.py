@@ -8,7 +8,8 @@ from typing import BinaryIO
 import numpy as np
 
 from synth.arrays import Ints, group_rows
-from synth.costmodel.links import chunk_shares
+from synth.costmodel.links import chunk_shares, switch_fans
+from synth.costmodel.switches import unserved
 from synth.errors import VerificationError
 from synth.schedule import Schedule
 from synth.schedule.checker import check_schedule
@@ -35,7 +36,10 @@ class ScheduleFile(Target[Schedule]):
             check_schedule(program)
         except VerificationError as error:
             return [Finding("schedule", str(error))]
-        return check_cluster(cluster, program.collective.ranks, _pairs(program, cluster)) if cluster else []
+        faults = check_cluster(cluster, program.collective.ranks, _pairs(program, cluster)) if cluster else []
+        if cluster and not faults and (rank := unserved(cluster, program.switch_groups.values())) is not None:
+            return [Finding("cluster", f"on {cluster.name} no switch can sum for its group.", rank)]
+        return faults
 
     def describe(self, program: Schedule) -> Facts:
         collective, size_bytes = program.collective, None
@@ -48,7 +52,7 @@ class ScheduleFile(Target[Schedule]):
             moves, symmetry = program.by_sender, program.symmetry
         else:
             moves, symmetry = program.expanded.moves, Shifts.trivial(cluster.ranks)
-        share = chunk_shares(program.collective, moves.chunk)
+        share = chunk_shares(program.collective, moves.chunk) / np.maximum(-switch_fans(program, moves), 1)
         return Sends(moves.step, moves.src, moves.dst, share, moves.reduces, symmetry)
 
     def write(self, program: Schedule, stream: BinaryIO) -> None:

@@ -42,6 +42,8 @@ class Target(typing.Protocol[Program]):
     """Completes "the file is ..."."""
     uneven: bool = False
     """Whether it takes an uneven all-to-all."""
+    switches: bool = False
+    """Whether it can sum and broadcast in the switch. If not, it makes switched moves one by one."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -145,6 +147,8 @@ class Compiled:
     max_bytes: float = math.inf  # of the largest message that it can finish
     alike_bytes: range = range(1 << 62)  # the lowering gives this very program if its range ends within these
     warnings: tuple[str, ...] = ()
+    scratch_fixed_bytes: int = 0  # beside `scratch_share`
+    min_bytes: int = 0  # of the smallest message that its range may hold
 
     @cached_property
     def program(self) -> Any:

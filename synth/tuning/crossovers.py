@@ -79,7 +79,7 @@ def rows_of(
     for spans, low, high in stretches(sizes, chosen):
         candidate = [*candidates, stock][chosen[spans.start]]
         samples = _samples(sizes[spans], candidate.time_us[spans], baseline_us[spans])
-        scratch_bytes = int(np.ceil(candidate.scratch_share * high))
+        scratch_bytes = candidate.row.scratch_bytes + int(np.ceil(candidate.scratch_share * high))
         rows.append(
             replace(
                 candidate.row, min_bytes=low, max_bytes=high, scratch_bytes=scratch_bytes, samples=samples

@@ -108,6 +108,7 @@ class _Sweep:
             protocol=compiled.protocol and compiled.protocol.value,
             channels=compiled.channels or None,
             multiple_of_elements=compiled.multiple_of_elements,
+            scratch_bytes=compiled.scratch_fixed_bytes,
             lowering=dict(compiled.lowering),
         )
         time_us[self._is_barred(compiled)] = np.inf
@@ -138,6 +139,7 @@ class _Sweep:
         shares = self.cluster.ranks if self.request.collective.shared_out else 1
         reliable_bytes = shares * np.gcd(self.round_sizes // shares, 1 << 40)  # without a share's odd factors
         barred: Bools = reliable_bytes % (multiple * ELEMENT_BYTES[self.request.dtype]) != 0
+        barred |= self.sizes[:, 0] < compiled.min_bytes
         barred |= last_bytes > min(self.runtime.max_plan_bytes, compiled.max_bytes)
         barred |= compiled.scratch_share * last_bytes > (self.max_scratch_bytes or np.inf)
         return barred
@@ -187,7 +189,9 @@ def _explore(sweep: _Sweep, solver: Solver) -> list[_Find]:
             break
         span = np.flatnonzero(sweep.round_sizes == size_bytes)[0]
         under_us = to_beat_us[span, 0] / factors(sweep.correction.tuned, sweep.sizes[span, 0])
-        bound_us = launch_us(sweep.cluster, "stream") + solver.bound_us_per_byte * size_bytes
+        switches = target_for(sweep.request.target).switches
+        us_per_byte = solver.bound_us_per_byte if switches else solver.point_to_point_us_per_byte
+        bound_us = launch_us(sweep.cluster, "stream") + us_per_byte * size_bytes
         if under_us <= max(bound_us, _FLAT * min((find.latency_us for find in finds), default=0)):
             continue
         call = sweep.call(size_bytes)

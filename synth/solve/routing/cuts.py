@@ -28,12 +28,16 @@ def cut_bound_us(cluster: Cluster, demand: Demand, root: int | None) -> float:
     return bound_us
 
 
-def allreduce_bound_us(cluster: Cluster) -> float:
-    """For each byte of the message. It crosses every cut, and 2 (k - 1) times between k groups in all."""
+def allreduce_bound_us(cluster: Cluster, in_switch: bool = False) -> float:
+    """For each byte of the message. It crosses every cut, and 2 (k - 1) times between k groups in all.
+
+    With sums and broadcasts `in_switch`, the second holds only between domains.
+    """
     volumes_us = [
-        2 * (len(each.capacity_gbs) - 1) / (1e3 * each.capacity_gbs.sum()) for each in cluster.levels
+        2 * (len(each.capacity_gbs) - 1) / (1e3 * each.capacity_gbs.sum())
+        for each in cluster.levels[in_switch:]
     ]
-    return float(max(_narrowest_cut_us(cluster), *volumes_us))
+    return float(max([_narrowest_cut_us(cluster), *volumes_us]))
 
 
 def _narrowest_cut_us(cluster: Cluster) -> float:

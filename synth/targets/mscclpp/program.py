@@ -5,31 +5,36 @@ The keys are the executor's. It skips those that it does not know, and so does t
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Annotated, BinaryIO, Literal
 
 import msgspec
 
 from synth.errors import InputError
 from synth.kinds import Kind
+from synth.targets.mscclpp.limits import VERSION
 
 UNBOUNDED = (1 << 64) - 1
 
 _Index = Annotated[int, msgspec.Meta(ge=0, le=1 << 31)]
-Buffer = Literal["i", "o", "s"]
+BufferName = Literal["i", "o", "s"]
+BUFFERS: tuple[BufferName, ...] = ("i", "o", "s", "s")  # of a one-sided program's buffers
 ChannelType = Literal["memory", "port", "switch"]
 ChannelTypes: tuple[ChannelType, ...] = ("memory", "port")
 
 
 class Range(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False):
-    """Chunks of a local buffer, or of the remote one at `buffer_id` in the block's list."""
+    """Chunks of a local buffer, or of a remote buffer or a switch channel in the block's list."""
 
-    type: Buffer | None = None
+    type: BufferName | None = None
     buffer_id: _Index | None = None
+    switch_channel_id: _Index | None = None
     index: _Index
     size: _Index
+
+
+class Iterations(msgspec.Struct, frozen=True):
+    unit_size: _Index  # the bytes of a window
+    num_chunks: _Index
 
 
 class Op(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
@@ -43,6 +48,8 @@ class Op(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     num_threadblocks: _Index | None = None
     reduce_op: str = "sum"
     tbg_info: dict[str, int] | None = None
+    iter_context: Iterations | None = None
+    ops: tuple[Op, ...] = ()  # of a pipeline
 
 
 class BlockChannels(msgspec.Struct, frozen=True):
@@ -61,17 +68,29 @@ class Block(msgspec.Struct, frozen=True, kw_only=True):
     remote_buffer_refs: tuple[BlockBuffers, ...] = ()
     ops: tuple[Op, ...]
 
+    @property
+    def steps(self) -> list[Op]:
+        """As the executor counts them: a pipeline, and then the operations in it."""
+        return [each for op in self.ops for each in (op, *(op.ops if op.name == "pipeline" else ()))]
 
-class Channels(msgspec.Struct, frozen=True):
+
+class Group(msgspec.Struct, frozen=True):
+    size: _Index  # in chunks
+    ranks: tuple[_Index, ...]
+
+
+class Channels(msgspec.Struct, frozen=True, omit_defaults=True):
     """For each type, A's k-th channel to B pairs with B's k-th channel to A."""
 
     channel_type: ChannelType
     connected_to: tuple[_Index, ...] = ()
+    buffer_type: BufferName | None = None  # of a switch channel
+    rank_groups: tuple[Group, ...] = ()
 
 
 class RemoteBuffer(msgspec.Struct, frozen=True):
     rank: _Index
-    type: Buffer
+    type: BufferName
     access_channel_types: tuple[ChannelType, ...]
 
 
@@ -95,7 +114,7 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True):
             peer for each in self.channels if each.channel_type == channel_type for peer in each.connected_to
         ]
 
-    def chunks(self, buffer: Buffer) -> int:
+    def chunks(self, buffer: str) -> int:
         return {"i": self.input_chunks, "o": self.output_chunks, "s": self.scratch_chunks}[buffer]
 
 
@@ -131,28 +150,16 @@ class ExecutionPlan(msgspec.Struct, frozen=True, kw_only=True):
         return self.ranks if self.kind is Kind.GATHER else 1
 
 
-@contextmanager
-def without_collector() -> Iterator[None]:
-    """A large plan is millions of small objects without cycles. Scanning them would take half the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def plan_from_document(document: object, source: str) -> ExecutionPlan:
     """The plan in decoded JSON. It is well formed, but not yet verified."""
     try:
         plan = msgspec.convert(document, ExecutionPlan)
         if plan.kind is Kind.ALLTOALLV:
             raise InputError("An alltoallv has no equal chunks.")
-    except (msgspec.ValidationError, InputError) as error:
+    except (msgspec.ValidationError, InputError, RecursionError) as error:
         raise InputError(
             f"{source} is no MSCCL++ plan that synth can read: {str(error).rstrip('.')}. "
-            "Write it in the format of MSCCL++ 0.9."
+            f"Write it in the format of MSCCL++ {VERSION}."
         ) from error
     return plan
 

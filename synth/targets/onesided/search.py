@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import typing
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
@@ -33,10 +34,15 @@ _MOVES_PER_WORK = 20
 class Runner(typing.Protocol):
     """What the search asks of a runtime, for one call on one cluster."""
 
-    cluster: Cluster
-    call: Call
-    prefix: str
-    """Of its constants."""
+    @property
+    def cluster(self) -> Cluster: ...
+
+    @property
+    def call(self) -> Call: ...
+
+    @property
+    def prefix(self) -> str:
+        """Of its constants."""
 
     def abilities(self, parameters: Parameters) -> Abilities: ...
 
@@ -50,7 +56,7 @@ class Choice:
     formula: Formula
     lanes: int
     window_bytes: int
-    time_us: float
+    time_us: float = math.nan
 
     @property
     def lowering(self) -> Lowering:
@@ -99,6 +105,14 @@ def _priced(
 
     program = lower(schedule, abilities, parameters, in_place, far)
     return Formula(cluster, program, Constants.of(cluster, prefix), launch)
+
+
+def recalled(runner: Runner, schedule: Schedule, lowering: Lowering) -> Choice:
+    """The choice that was stored. Lanes that no longer fit beside each other are given up."""
+    parameters, (lanes, window_bytes) = stored(lowering)
+    formula = priced(runner, schedule, parameters)
+    most = runner.abilities(parameters).blocks // formula.program.blocks
+    return Choice(parameters, formula, max(n for n in range(1, most + 1) if lanes % n == 0), window_bytes)
 
 
 def choose(runner: Runner, schedule: Schedule, parameters: Parameters) -> Choice:

@@ -1,23 +1,35 @@
 """Execution plans as JSON documents, lowered from schedules or written by hand."""
 
 import copy
+from dataclasses import replace
 
 import msgspec
 
+import synth
 from synth.targets.call import Call
-from synth.targets.mscclpp.lowering.lane import lane
-from synth.targets.mscclpp.lowering.replication import replicate
-from synth.targets.mscclpp.lowering.staging import Staging
+from synth.targets.mscclpp.compiling import Executor
 from synth.targets.mscclpp.program import plan_from_document
-from synth.targets.mscclpp.verifier import verify_plan
+from synth.targets.mscclpp.rules import verify_plan
+from synth.targets.mscclpp.writer import execution_plan
+from synth.targets.onesided import lowering
+from tests.targets.onesided.helpers import nodes_of
+
+H100 = synth.cluster("dgx-h100")
 
 
-def lower(schedule, per_node=8, in_place=True, lanes=1):
-    size = schedule.collective.buffer_chunks * lanes * 16
-    staging = Staging(schedule, lambda a, b: a // per_node != b // per_node, in_place)
-    plan = replicate(
-        schedule, Call("mscclpp", size, size, size, in_place=in_place), lane(staging, lanes > 1), lanes
+def lower(schedule, per_node=8, in_place=True, lanes=1, parameters=None, chunk_bytes=16, **call):
+    """On nodes of any size, with the switch and as many blocks as it takes."""
+    size, parameters = (
+        schedule.collective.buffer_chunks * lanes * chunk_bytes,
+        parameters or lowering.Parameters(),
     )
+    roomy = replace(H100, gpu=replace(H100.gpu, multiprocessors=304))
+    executor = Executor(roomy, Call("mscclpp", size, size, size, in_place=in_place, **call), schedule)
+    program = lowering.lower(
+        schedule, executor.abilities(parameters), parameters, in_place, nodes_of(per_node)
+    )
+    windows = [window for count, window in executor.shapes(program) if count == 1]
+    plan = execution_plan(program, executor.layout(program, lanes, windows[-1]), schedule.algorithm)
     return msgspec.json.decode(msgspec.json.encode(plan))
 
 

@@ -5,7 +5,6 @@ import pytest
 
 import synth
 from synth.kinds import Kind
-from synth.targets.mscclpp.pricing import analyse
 from synth.targets.registry import read_plan
 from tests.targets.lowering.helpers import KINDS, random_schedule, schedule_of
 from tests.targets.mscclpp.helpers import faults, findings, lower, without_each
@@ -92,7 +91,8 @@ def test_the_command_writes_a_plan_over_both_kinds_of_channel(run, tmp_path):
     assert summary["channels"] > 1
     assert "mscclpp.op_us" in summary["assumed"]
     assert summary["time_us"] > summary["bound_us"]
-    curve = analyse(synth.cluster("ndv4", nodes=2), read_plan(file)[1])
+    target, program = read_plan(file)
+    curve = target.price(synth.cluster("ndv4", nodes=2), program)
     assert curve.time_us(64 << 20) == pytest.approx(summary["time_us"], rel=0.05)
     assert "cross the network" in synth.verify(file, cluster=synth.cluster("ncv4", nodes=4)).faults[0]
 
@@ -102,7 +102,7 @@ def test_the_command_writes_a_plan_over_both_kinds_of_channel(run, tmp_path):
     [
         ("1MB", {"dtype": "fp8"}, "cannot sum float8_e4m3"),
         ("1MB", {"dtype": "int64"}, "cannot sum int64"),
-        ("1MB", {"protocol": "LL"}, "Simple protocol only"),
+        ("1MB", {"protocol": "LL128"}, "Simple and LL only"),
         ("1MB", {"max_scratch": "1K"}, "scratch is 1024"),
         ("4GB", {}, "4294967295"),
         (1000, {}, "multiples of 16 bytes"),

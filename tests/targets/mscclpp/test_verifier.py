@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import synth
-from synth.targets.mscclpp.pricing import analyse
 from synth.targets.mscclpp.program import plan_from_document
-from tests.targets.mscclpp.helpers import faults, findings, pair, without_each
+from synth.targets.registry import target_for
+from tests.targets.mscclpp.helpers import H100, faults, findings, pair, without_each
 
 HANDSHAKE = "signal; wait; nop;"
 ARRIVAL = "wait; nop; copy s1 >o{peer}; copy i0 >o{me}"
@@ -105,7 +105,7 @@ def test_several_blocks_signal_in_any_order():
 
 
 def test_blocks_must_be_resident():
-    assert "3 thread blocks; the limit is 2" in faults(pair(MEMORY, "nop", "nop"), multiprocessors=2)
+    assert "133 thread blocks; the limit is 132" in faults(pair(MEMORY, *["nop"] * 132), cluster=H100)
 
 
 @pytest.mark.parametrize("plan", [pair(DIRECT), port(HANDSHAKE + "pwsf i0 >S1;" + ARRIVAL)])
@@ -115,7 +115,7 @@ def test_addresses_outside_scratch_are_a_warning(plan):
 
 def test_what_cannot_be_checked_is_not_passed():
     with pytest.raises(synth.InputError, match="cannot check"):
-        findings(pair("ppkt i0 >S0"))
+        findings(port("ppkt s0 >S0"))
 
 
 def test_the_stored_plan_opens():
@@ -153,7 +153,7 @@ def test_mutated_files_end_in_a_verdict_or_an_error():
             text = text[: value.start()] + draw.choice(words) + text[value.end() :]
         try:
             outcomes.add(bool(faults(json.loads(text))))
-            analyse(cluster, plan_from_document(json.loads(text), "plan.json"))
+            target_for("mscclpp").price(cluster, plan_from_document(json.loads(text), "plan.json"))
         except synth.SynthError as error:
             outcomes.add(error.exit_status + 1)
     assert outcomes == {False, True, 2, 3}

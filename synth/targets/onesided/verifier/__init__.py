@@ -12,7 +12,12 @@ from synth.targets.onesided.program import Program, without_collector
 from synth.targets.onesided.verifier import data, races, rules
 from synth.targets.onesided.verifier.rules import Reporter, Steps
 
-__all__ = ["Steps", "verify"]
+__all__ = ["Steps", "is_well_formed", "verify"]
+
+
+def is_well_formed(program: Program) -> bool:
+    """Whether it has a meaning, right or wrong, so that it can be priced."""
+    return not any(rules.malformed(program, Reporter(None)))
 
 
 @without_collector()
