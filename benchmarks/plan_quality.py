@@ -31,7 +31,7 @@ def against_the_bound():
     for sku in ("ndv4", "ndv5"):
         for nodes in (2, 3, 4, 8):
             plans = [synth.plan(synth.cluster(sku, nodes=nodes), kind, GIB) for kind in TUNED_KINDS]
-            yield sku, nodes, *(f"{plan.gap:.1%}" for plan in plans)
+            yield sku, nodes, *(f"{plan.time_us / plan.point_to_point_bound_us - 1:.1%}" for plan in plans)
 
 
 def block_loads():
@@ -81,7 +81,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=os.environ.get("SYNTH_CORPUS"), help="the public plans")
     data = parser.parse_args().data
-    title = "Predicted time above the bound, at 1 GiB with fitted rates"
+    title = "Predicted time above the point-to-point bound, at 1 GiB with fitted rates"
     print_table(title, ["SKU", "Nodes", *TUNED_KINDS], against_the_bound())
     title = (
         f"GB/s of the busiest thread block in the optimal time, `ndv4 --ideal`, 1 GiB (at most {BLOCK_GBS})"

@@ -34,7 +34,7 @@ def plan(cluster, collective, size, *options):
 
 
 def link_share(run):
-    return run.json["bound_us"] / run.json["busiest_link_us"]
+    return run.json["point_to_point_bound_us"] / run.json["busiest_link_us"]
 
 
 def cost(run):
@@ -60,7 +60,7 @@ def everyday(folder):
 def forestcoll(folder):
     def row(name, nodes, optimum_gbs, seconds):
         run = plan(name, "allgather", "1G", "--nodes", nodes, "--ideal", "-o", folder / "plan.xml")
-        bound_gbs = run.json["size_bytes"] / run.json["bound_us"] / 1e3
+        bound_gbs = run.json["size_bytes"] / run.json["point_to_point_bound_us"] / 1e3
         figures = f"{bound_gbs:.3f}", optimum_gbs, f"{link_share(run):.1%}", run.json["steps"]
         return name, nodes, *figures, *cost(run), seconds
 
@@ -80,7 +80,7 @@ def forestcoll(folder):
 def milp(folder):
     def row(peer, name, nodes, collective, share, seconds):
         run = plan(name, collective, 10**9, "--nodes", nodes, "--ideal", "-o", folder / "plan.xml")
-        ours = f"{run.json['bound_us']:,.0f}", f"{link_share(run):.1%}", *cost(run)
+        ours = f"{run.json['point_to_point_bound_us']:,.0f}", f"{link_share(run):.1%}", *cost(run)
         return f"{nodes} x {name}", collective, *ours, peer, f"{share:.1%}", f"{seconds:,}"
 
     header = "Cluster", "Collective", "Bound, us", "Busiest link", *COST, "Peer", "Its share", "Its s"
@@ -91,7 +91,8 @@ def irregular(folder):
     graphs = [random_graph(folder, seed) for seed in range(20)]
     runs = {each: [plan(graph, each, "1G", "--ideal") for graph in graphs] for each in COLLECTIVES}
     optimum_us = {
-        each: [run.json["bound_us"] / run.json["size_bytes"] for run in runs[each]] for each in runs
+        each: [run.json["point_to_point_bound_us"] / run.json["size_bytes"] for run in runs[each]]
+        for each in runs
     }
     optimum_us["allreduce"] = [2 * us for us in optimum_us["allgather"]]
 

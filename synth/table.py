@@ -17,6 +17,7 @@ MIN_BYTES = 1 << 10
 MAX_BYTES = 16 << 30
 UNBOUNDED = (1 << 63) - 1
 EFFORTS = ("low", "normal", "high")
+LAUNCHES = ("stream", "graph")
 STOCK = "nccl"
 ANY_DTYPE = "float16"  # what a table that serves every data type is made for
 
@@ -35,6 +36,7 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True):
     min_bytes: int = MIN_BYTES
     max_bytes: int = MAX_BYTES
     forced: bool = False  # our best plan, even where the stock library wins
+    launch: str = "stream"
 
 
 class Row(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
@@ -118,6 +120,12 @@ def parse_effort(effort: str) -> str:
     if str(effort).lower() not in EFFORTS:
         raise unknown_name("effort", str(effort), EFFORTS)
     return effort.lower()
+
+
+def parse_launch(launch: str) -> str:
+    if str(launch).lower() not in LAUNCHES:
+        raise unknown_name("launch mode", str(launch), LAUNCHES)
+    return launch.lower()
 
 
 def usual_placement(kind: Kind) -> bool:

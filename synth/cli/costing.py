@@ -20,13 +20,7 @@ from synth.units import format_size, format_time
 @options.ranks
 @options.ideal
 @options.plan_target("The runtime of a plan file.  [default: the file's; else msccl, or rccl on AMD GPUs]")
-@click.option(
-    "--launch",
-    type=click.Choice(["stream", "graph"], case_sensitive=False),
-    default="stream",
-    show_default=True,
-    help="How the kernel is started.",
-)
+@options.launch
 @click.option(
     "--queue-pairs", type=int, default=1, show_default=True, metavar="N", help="Per connection. Uncalibrated."
 )

@@ -23,6 +23,7 @@ from synth.units import format_size, format_time
 @options.dtype
 @options.placement
 @options.effort
+@options.launch
 @click.option("--time-limit", type=float, metavar="SECONDS", help="If it has to solve, stop searching then.")
 @options.output("Write the plan here, if one runs at this size.")
 @options.as_json

@@ -41,6 +41,13 @@ hosts = click.option(
     metavar="LIST",
     help="The job's hosts out of a larger cluster, in rank order, such as gpu-[05-08].",
 )
+launch = click.option(
+    "--launch",
+    type=click.Choice(["stream", "graph"], case_sensitive=False),
+    default="stream",
+    show_default=True,
+    help="How the kernel is started.",
+)
 launcher_nodes = click.option(
     "--nodes", type=int, metavar="N", help="Number of nodes.  [default: the launcher's]"
 )

@@ -43,6 +43,10 @@ _STAGES_SHOWN = 12
 )
 @click.option("--max-size", metavar="SIZE", help="The largest.  [default: just under twice its size]")
 @click.option("--max-scratch", metavar="SIZE", help="The most scratch memory that a GPU may need.")
+@options.launch
+@click.option(
+    "--registered", is_flag=True, help="For one-sided targets: peers may read and write the caller's buffers."
+)
 @click.option("--hints", metavar="FILE", help="Under pinned routing: where to write each connection's route.")
 @click.option(
     "--matrix", metavar="FILE", help="For alltoallv: bytes from rank to rank, as CSV, TSV, JSON or .npy."
@@ -144,6 +148,8 @@ def _times(plan: Plan, library: str) -> Iterator[tuple[str, str]]:
     yield "Predicted time", f"{format_time(plan.time_us)}, held back by {plan.bottleneck}"
     gap = "" if plan.gap is None else f" (the plan is {plan.gap:.0%} above it)"
     yield "Lower bound", format_time(plan.bound_us) + gap
+    if plan.point_to_point_bound_us > 1.01 * plan.bound_us:
+        yield "", f"{format_time(plan.point_to_point_bound_us)} without sums and broadcasts in the switch"
     if "direct_us" in plan.details:
         yield "Direct, predicted", format_time(plan.details["direct_us"])
     else:

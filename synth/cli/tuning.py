@@ -36,6 +36,7 @@ class _SpreadLogs(click.Command):
 @options.target
 @options.dtype
 @options.effort
+@options.launch
 @click.option(
     "--measured", multiple=True, metavar="LOG...", help="nccl-tests logs whose timings overrule predictions."
 )

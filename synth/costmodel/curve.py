@@ -10,10 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from synth.arrays import Floats
-from synth.errors import unknown_name
+from synth.table import parse_launch
 from synth.topology.model import Cluster
-
-LAUNCHES = ("stream", "graph")
 
 KNOT_BYTES: Floats = np.array([0, *(n << power for power in range(39) for n in (2, 3)), 1 << 40], float)
 """Sizes at which to sample a smooth formula: two to the octave."""
@@ -72,9 +70,7 @@ class Curve:
 
 def launch_us(cluster: Cluster, launch: str) -> float:
     """What it costs to start one kernel, from a stream or from a graph."""
-    if launch not in LAUNCHES:
-        raise unknown_name("launch mode", launch, LAUNCHES)
-    from_stream_us = cluster.constant("launch.stream_us") if launch == "stream" else 0.0
+    from_stream_us = cluster.constant("launch.stream_us") if parse_launch(launch) == "stream" else 0.0
     return cluster.constant("launch.graph_us") + from_stream_us
 
 

@@ -28,7 +28,7 @@ from synth.solve.choice.pinning import pin
 from synth.solve.sketch import Sketch, read_sketch
 from synth.solve.solver import Solver, origin_of
 from synth.solve.templates.baselines import BASELINES
-from synth.table import Request, parse_effort
+from synth.table import Request, parse_effort, parse_launch
 from synth.targets.call import Call
 from synth.targets.registry import ON_STOCK_TORCH, target_for
 from synth.targets.target import Compiled
@@ -58,6 +58,8 @@ def plan(
     min_size: int | str | None = None,
     max_size: int | str | None = None,
     max_scratch: int | str | None = None,
+    launch: str = "stream",
+    registered: bool = False,
     matrix: Table | None = None,
     token_bytes: int | str | None = None,
     expert_placement: Table | None = None,
@@ -91,6 +93,9 @@ def plan(
     if kind is Kind.ALLTOALLV:
         _refuse(kind, size=size, root=root, algorithm=algorithm, protocol=protocol, sketch=sketch)
         _refuse(kind, min_size=min_size, max_size=max_size, in_place=in_place or None)
+        _refuse(
+            kind, launch=None if parse_launch(launch) == "stream" else launch, registered=registered or None
+        )
         uneven |= {"target": target_for(target or ON_STOCK_TORCH).name, "effort": parse_effort(effort)}
         return plan_uneven(machine, combine=combine, max_scratch_bytes=max_scratch_bytes, **uneven)
     _refuse(kind, combine=combine or None, **uneven)
@@ -101,6 +106,8 @@ def plan(
         in_place=kind is not Kind.ALLTOALL if in_place is None else in_place,
         protocol=None if protocol is None else Protocol.parse(protocol),
         max_scratch_bytes=max_scratch_bytes,
+        launch=parse_launch(launch),
+        registered=registered,
     )
     root, limits = _checked_root(machine, kind, root), None if sketch is None else read_sketch(sketch)
     if limits:
@@ -116,7 +123,7 @@ def plan(
         "protocol": protocol,
     }
     alike |= {"root": root if kind.rooted else None, "sketch": sketch, "max_scratch": max_scratch}
-    alike |= {"objective": objective, "templates": templates}
+    alike |= {"objective": objective, "templates": templates, "launch": launch, "registered": registered}
     replan = partial(plan, machine, kind, effort="low", **alike)
     may_search = algorithm is None and time_limit is None and not found.stopped
     return replace(found, _advise=partial(plan_advice, machine, call, root, replan if may_search else None))
@@ -139,12 +146,13 @@ def _searched(search: Search, algorithm: Source | None) -> Plan:
             winner = _priced_as_pinned(cluster, call, winner)
         except LimitError as error:
             warnings.append(f"{error} The prediction assumes that they are spread evenly.")
-    baseline = stock_curve(cluster, solver.kind, root=solver.root)
+    baseline = stock_curve(cluster, solver.kind, root=solver.root, launch=call.launch)
     return plan_of(
         cluster,
         call,
         winner,
         bound_us=solver.bound_us_per_byte * call.size_bytes,
+        point_to_point_bound_us=solver.point_to_point_us_per_byte * call.size_bytes,
         baseline_us=None if baseline is None else float(baseline.time_us(call.size_bytes)),
         warnings=warnings,
         candidates=search.candidates(),

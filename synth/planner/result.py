@@ -37,7 +37,9 @@ class Plan:
     thread_blocks: int
     time_us: float
     bound_us: float
-    """No point-to-point plan can be quicker."""
+    """No plan can be quicker, even with sums and broadcasts in the switch."""
+    point_to_point_bound_us: float
+    """The same for plans that do without the switch."""
     baseline_us: float | None
     """The stock library's time, or None where it cannot run."""
     busiest_link_us: float
@@ -103,6 +105,7 @@ def plan_of(
     origin: str,
     bound_us: float,
     baseline_us: float | None,
+    point_to_point_bound_us: float | None = None,
     warnings: Sequence[str] = (),
     candidates: Sequence[Candidate] = (),
     details: Mapping[str, Any] | None = None,
@@ -123,6 +126,7 @@ def plan_of(
         thread_blocks=compiled.blocks,
         time_us=float(curve.time_us(size_bytes)),
         bound_us=bound_us,
+        point_to_point_bound_us=point_to_point_bound_us or bound_us,
         baseline_us=baseline_us,
         busiest_link_us=float(busiest_link(cluster, schedule)[0]) * size_bytes,
         bottleneck=curve.bottleneck(size_bytes),

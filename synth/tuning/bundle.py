@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from synth.arrays import Ints
 from synth.errors import InputError
 from synth.files import StrPath
 from synth.importers import loading
 from synth.kinds import Kind
-from synth.table import STOCK, Request, Table, parse_effort, tuned_kinds
+from synth.table import STOCK, Request, Table, parse_effort, parse_launch, tuned_kinds
 from synth.targets.registry import runtime_for
 from synth.targets.runtime import Runtime
 from synth.topology.assembly import listed_gpus
@@ -57,6 +59,7 @@ def tune(
     target: str | None = None,
     dtype: object = "float16",
     effort: str = "normal",
+    launch: str = "stream",
     measured: StrPath | Iterable[StrPath] = (),
     groups: Iterable[str | Iterable[int]] | None = None,
     time_limit: float | None = None,
@@ -76,12 +79,13 @@ def tune(
     runs = _runs(measured, model, kinds, runtime)
     folder = checked_folder(output, runtime)
     options = parse_dtype(dtype), parse_effort(effort)
+    requests = [replace(each, launch=parse_launch(launch)) for each in runtime.requests(kinds, *options)]
     supply = Supply(model, workers=Workers(executor, progress), time_limit_s=time_limit)
     others = _checked_groups(model, groups) if runtime is stock else ()
     libraries = contents.compile_libraries(runtime)
     with folders.drafting(folder) as draft:
         warnings = [*model.warnings, *inspect_folder(folder, runtime)]
-        tables = contents.loadable(_tables(supply, runtime.requests(kinds, *options), runs))
+        tables = contents.loadable(_tables(supply, requests, runs))
         rows, of_plans = contents.add_plans(draft, model, tables, supply.workers)
         plans = [row["file"] for row in rows if row["file"]]
         # env.sh overrides the user's NCCL_ variables, so those of this shell do not count.

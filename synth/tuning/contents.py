@@ -79,6 +79,7 @@ def add_table(draft: Draft, table: Table, rows: Sequence[ListedRow], **more: obj
         "nodes": table.nodes,
         "dtype": table.request.dtype,
         "queue_pairs": table.queue_pairs,
+        "launch": table.request.launch,
         **more,
         "rows": rows,
     }

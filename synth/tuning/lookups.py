@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from synth.errors import InfeasibleError
 from synth.files import StrPath, replacing
 from synth.planner import shipped
-from synth.table import STOCK, Request, Row, Table, parse_effort, tuned_kind, usual_placement
+from synth.table import STOCK, Request, Row, Table, parse_effort, parse_launch, tuned_kind, usual_placement
 from synth.targets.registry import parse_target, runtime_for
 from synth.topology import catalogue
 from synth.units import ELEMENT_BYTES, format_size, parse_dtype, parse_size
@@ -69,6 +71,7 @@ def lookup(
     dtype: object = "float16",
     in_place: bool | None = None,
     effort: str = "normal",
+    launch: str = "stream",
     time_limit: float | None = None,
 ) -> Config:
     """The configuration that `tune` and `init` put in effect for this call.
@@ -77,7 +80,8 @@ def lookup(
     cached unless `time_limit` (in seconds) cut it short.
     """
     size_bytes, dtype = _parse_size(size) if isinstance(size, str) else parse_size(size), parse_dtype(dtype)
-    if isinstance(cluster, str) and ranks is None and hosts is None and fabric in (None, shipped.FABRIC):
+    is_plain = ranks is None and hosts is None and fabric in (None, shipped.FABRIC)
+    if isinstance(cluster, str) and is_plain and parse_launch(launch) == "stream":
         found = _from_table(cluster, collective, nodes, target, dtype, in_place, effort)
         if found:
             return _config(found, size_bytes)
@@ -87,6 +91,7 @@ def lookup(
 
     model = loading.cluster(cluster, nodes=nodes, fabric=fabric, ranks=ranks, hosts=hosts)
     request = _request(collective, in_place, runtime_for(target, model.gpu.vendor).name, dtype, effort)
+    request = replace(request, launch=parse_launch(launch))
     (table,), source = Supply(model, time_limit_s=time_limit).tables([request])
     return _config(_Found(table, source, partial(_plan_file, model, table), model.warnings), size_bytes)
 

@@ -42,6 +42,7 @@ def expand(cluster: Cluster, recipe: Recipe) -> tuple[bytes, list[str]]:
         request.dtype,
         request.in_place,
         Protocol(row.protocol) if row.protocol else None,
+        launch=request.launch,
     )
     schedule = from_document(recipe.schedule)
     compiled = target_for(request.target).compile(cluster, schedule, call, row.lowering)

@@ -37,9 +37,9 @@ def best_queue_pairs(cluster: Cluster) -> int:
     return best
 
 
-def stock_us(cluster: Cluster, kind: Kind, sizes: Ints, queue_pairs: int) -> Floats:
+def stock_us(cluster: Cluster, kind: Kind, sizes: Ints, queue_pairs: int, launch: str = "stream") -> Floats:
     """The time of NCCL's own choice; infinite if it cannot run on this cluster."""
-    curve = stock_curve(cluster, kind, queue_pairs=queue_pairs)
+    curve = stock_curve(cluster, kind, queue_pairs=queue_pairs, launch=launch)
     return curve.time_us(sizes) if curve else np.full(sizes.shape, np.inf)
 
 
@@ -48,7 +48,7 @@ def stock_rows(
 ) -> tuple[Row, ...]:
     """Another algorithm or protocol where one clearly wins, and elsewhere NCCL's own choice by name."""
     kind, sizes = request.collective, size_grid(request)
-    predicted_us = stock_us(cluster, kind, sizes, queue_pairs)
+    predicted_us = stock_us(cluster, kind, sizes, queue_pairs, request.launch)
     baseline_us = predicted_us * factors(correction.stock, sizes)
     options = stock(cluster, kind, queue_pairs=queue_pairs)
     if options is None or kind not in runtime_for(request.target).kinds:
@@ -59,7 +59,7 @@ def stock_rows(
         [],
     )
     for index, pair in enumerate(options.pairs):
-        time_us = options.only(pair).curve(cluster).time_us(sizes)
+        time_us = options.only(pair).curve(cluster, request.launch).time_us(sizes)
         time_us *= factors(correction.tuned or correction.stock, sizes)
         others.append(Candidate(rows[index], np.where((own == index)[:, None], np.inf, time_us)))
     chosen = choose(others, baseline_us, ROW_GAIN)

@@ -69,7 +69,9 @@ class _Sweep:
     def baseline_us(self) -> Floats:
         if self.request.forced:
             return np.full(self.sizes.shape, np.inf)
-        predicted_us = stock_us(self.cluster, self.request.collective, self.sizes, self.queue_pairs)
+        predicted_us = stock_us(
+            self.cluster, self.request.collective, self.sizes, self.queue_pairs, self.request.launch
+        )
         return predicted_us * factors(self.correction.stock, self.sizes)
 
     @cached_property
@@ -95,7 +97,14 @@ class _Sweep:
         above = np.unique(self.round_sizes[self.round_sizes > size_bytes]).tolist()
         last_bytes = size_bytes if len(above) > 1 else min([*above, request.max_bytes])
         sizes = size_bytes, size_bytes, last_bytes
-        return Call(request.target, *sizes, request.dtype, request.in_place, max_scratch_bytes=limit_bytes)
+        return Call(
+            request.target,
+            *sizes,
+            request.dtype,
+            request.in_place,
+            max_scratch_bytes=limit_bytes,
+            launch=request.launch,
+        )
 
     def find(self, compiled: Compiled, call: Call) -> _Find:
         """Drops the program, which can be large."""
@@ -191,7 +200,7 @@ def _explore(sweep: _Sweep, solver: Solver) -> list[_Find]:
         under_us = to_beat_us[span, 0] / factors(sweep.correction.tuned, sweep.sizes[span, 0])
         switches = target_for(sweep.request.target).switches
         us_per_byte = solver.bound_us_per_byte if switches else solver.point_to_point_us_per_byte
-        bound_us = launch_us(sweep.cluster, "stream") + us_per_byte * size_bytes
+        bound_us = launch_us(sweep.cluster, sweep.request.launch) + us_per_byte * size_bytes
         if under_us <= max(bound_us, _FLAT * min((find.latency_us for find in finds), default=0)):
             continue
         call = sweep.call(size_bytes)

@@ -48,8 +48,8 @@ class Constants:
 
 def sends(program: Program) -> Sends:
     """Data between ranks. A sum or broadcast in the switch appears as its members' shares of one copy."""
-    stage, _, src, dst, fan, chunks = (
-        np.array([f for f in Graph(program).flows if f.chunks], np.int64).reshape(-1, 6).T
+    stage, _, src, dst, fan, chunks, _ = (
+        np.array([f for f in Graph(program).flows if f.chunks], np.int64).reshape(-1, 7).T
     )
     share = chunks / program.buffer_chunks / np.maximum(-fan, 1)
     return Sends(stage, src, dst, share, fan > 0, Shifts.trivial(len(program.ranks)))
@@ -125,7 +125,7 @@ class Formula:
         """`link_us` has the time of each link and the memory in a round, for each byte and each lane."""
         cluster, graph = self.cluster, self.graph
         node, stage, port = np.array(graph.drains, np.int64).reshape(-1, 3).T
-        flows = np.array(graph.flows, np.int64).reshape(-1, 6).T
+        flows = np.array(graph.flows, np.int64).reshape(-1, 7).T
         touched = (
             np.array([(*key, chunks) for key, chunks in graph.memory.items()], np.int64).reshape(-1, 3).T
         )
@@ -135,7 +135,7 @@ class Formula:
         self.link_us = np.array([[np.bincount(touched[1], memory_us).max(initial=0), 0]])
         self.busiest = "device memory"
         if flows.size:
-            row, (src, dst, fan, chunks) = 2 * flows[0] + flows[1], flows[2:]
+            row, (src, dst, fan), chunks = 2 * flows[0] + flows[1], flows[2:5], flows[5] << flows[6]
             first, flow = group_rows(src, dst, fan)
             shape = stages, len(first)
             volumes, counts = (

@@ -56,7 +56,8 @@ class Flow(NamedTuple):
     src: int
     dst: int
     fan: int  # through the switch: the senders of a sum, or minus the receivers of a broadcast
-    chunks: int  # with their flags; none for a signal
+    chunks: int  # none for a signal
+    packed: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -148,14 +149,16 @@ class Graph:
             thread.draining += [(drain, -1, -1)] * (not port)
         farthest = None
         for number, span in enumerate(spans):
-            chunks, reads = span.size << (span.buffer is Buffer.PACKETS), number < len(op.sources)
+            packed, reads = span.buffer is Buffer.PACKETS, number < len(op.sources)
             owners = program.owners(rank, span)
             fan = (len(owners) - 1) * (1 if reads else -1) * (span.rank == SWITCH)
             for owner in owners:
-                self.memory[stage, owner] += chunks
+                self.memory[stage, owner] += span.size << packed
                 if owner != rank:
                     self.flows.append(
-                        Flow(stage, port, *((owner, rank) if reads else (rank, owner)), fan, chunks)
+                        Flow(
+                            stage, port, *((owner, rank) if reads else (rank, owner)), fan, span.size, packed
+                        )
                     )
                     farthest = owner if reads else farthest
         if farthest is not None:  # a read is a round trip

@@ -5,6 +5,7 @@ import pytest
 
 import synth
 from synth.kinds import Kind
+from synth.targets.onesided.lowering import Parameters
 from synth.targets.registry import read_plan
 from tests.targets.lowering.helpers import KINDS, random_schedule, schedule_of
 from tests.targets.mscclpp.helpers import faults, findings, lower, without_each
@@ -30,9 +31,8 @@ def ring_allreduce(ranks):
 
 @pytest.mark.parametrize("per_node", [1, 8])
 def test_every_wait_is_needed(per_node):
-    plan = lower(ring_allreduce(4), per_node)
-    damaged = list(without_each(plan, "wait", "sem_acquire"))
-    assert any(gpu["semaphores"] for gpu in plan["gpus"])
+    plan = lower(ring_allreduce(4), per_node, parameters=Parameters(spread=2))
+    damaged = list(without_each(plan, "wait", "rlxwait", "sem_acquire"))
     assert len(damaged) > 24
     assert all(map(faults, damaged))
 
@@ -40,7 +40,7 @@ def test_every_wait_is_needed(per_node):
 def test_the_handshake_is_needed_even_if_signals_balance():
     plan = lower(schedule_of(Kind.ALLGATHER, 2, 1, [(0, 0, 1, 0, 0), (0, 1, 0, 1, 0)]))
     for gpu in plan["gpus"]:
-        assert [op["name"] for op in gpu["threadblocks"][0]["ops"][:2]] == ["signal", "wait"]
+        assert [op["name"] for op in gpu["threadblocks"][0]["ops"][:2]] == ["rlxsignal", "rlxwait"]
         del gpu["threadblocks"][0]["ops"][:2]
     assert "in the call before" in faults(plan)
 
@@ -88,7 +88,7 @@ def test_the_command_writes_a_plan_over_both_kinds_of_channel(run, tmp_path):
     summary, plan = json.loads(result.stdout), json.loads(file.read_text())
     assert {each["channel_type"] for each in plan["gpus"][0]["channels"]} == {"memory", "port"}
     assert (plan["min_message_size"], plan["max_message_size"]) == (64 << 20, (128 << 20) - 1)
-    assert summary["channels"] > 1
+    assert summary["thread_blocks"] > 8
     assert "mscclpp.op_us" in summary["assumed"]
     assert summary["time_us"] > summary["bound_us"]
     target, program = read_plan(file)
