@@ -151,8 +151,15 @@ groups: dict[int, Group] = {}
 def group_of(group: dist.ProcessGroup) -> Group:
     if id(group) not in groups:
         groups[id(group)] = Group()
-        weakref.finalize(group, groups.pop, id(group)).atexit = False
+        weakref.finalize(group, _drop, id(group)).atexit = False
     return groups[id(group)]
+
+
+def _drop(key: int) -> None:
+    """Breaks the cycles: a store that outlived its group would give stale addresses to the next one."""
+    sessions = groups.pop(key).sessions
+    while sessions:
+        sessions.popitem()[1].memo.clear()
 
 
 def session_of(group: dist.ProcessGroup, device: torch.device) -> Session:

@@ -1,11 +1,13 @@
 """A program's own torch.distributed calls, on real gloo processes."""
 
+import gc
 import json
 import os
 import subprocess
 import sys
 import threading
 import warnings
+import weakref
 from collections import Counter
 from datetime import timedelta
 from pathlib import Path
@@ -19,6 +21,7 @@ import synth.torch
 from synth.torch import dispatch
 from synth.torch.nomination import Nominator
 from synth.torch.peers import Peers
+from synth.torch.session import session_of
 from tests.torch import programs
 from tests.torch.helpers import intercepted, numbers, write_cluster
 
@@ -158,6 +161,27 @@ def _sizes_of_one_class(rank, cluster):
 
 def test_a_further_size_is_served_once_it_recurs(small_job, tmp_path):
     small_job(_sizes_of_one_class, write_cluster(tmp_path, "small"))
+
+
+def _destroyed_group(rank, cluster, options):
+    with intercepted(cluster, **options), warnings.catch_warnings(action="ignore"):
+        group = dist.new_group()
+        dist.all_gather_single(torch.empty(160_000), torch.ones(40_000), group, async_op=True).wait()
+        dist.all_to_all_single(torch.empty(4), torch.ones(4), [1] * 4, [1] * 4, group)
+        dist.barrier(group)
+        peers = weakref.ref(session_of(group, torch.device("cpu")).peers)
+        gc.disable()
+        try:
+            dist.destroy_process_group(group)
+            del group
+            assert peers() is None
+        finally:
+            gc.enable()
+
+
+@pytest.mark.parametrize("options", [{"force": True}, {}])
+def test_a_destroyed_group_lets_go_of_its_store_at_once(small_job, tmp_path, options):
+    small_job(_destroyed_group, write_cluster(tmp_path, "small"), options)
 
 
 def _open_batch(rank, cluster):
