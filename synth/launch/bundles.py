@@ -8,19 +8,25 @@ from pathlib import Path
 
 import msgspec
 
+from synth.costmodel.protocols import unsafe_on_network
 from synth.errors import InputError
 from synth.files import read_text
+from synth.importers import loading
 from synth.kinds import Kind
 from synth.launch.provision import Provision, require_loadable
-from synth.table import Request, Table
+from synth.table import Request, Row, Table
 from synth.targets.registry import runtime_for
 from synth.targets.runtime import Runtime
+from synth.topology import catalogue
 from synth.tuning import contents, folders
 from synth.tuning.cache import users_cache
 from synth.tuning.choices import read_choices
 
 
 class _Row(msgspec.Struct):
+    collective: Kind
+    protocol: str | None = None
+    baseline_us: float | None = 0.0  # None: the stock library cannot run
     file: str | None = None
 
 
@@ -34,6 +40,7 @@ class _Listing(msgspec.Struct):
     dtype: str
     queue_pairs: int
     rows: list[_Row]
+    cluster: str = ""
     settings: dict[str, str] = {}  # further variables that its times rest on
 
 
@@ -71,9 +78,10 @@ class StoredBundle:
         plans = [row.file for row in listing.rows if row.file]
         if damaged := [plan for plan in plans if not folders.is_own_plan(folder / plan)]:
             raise InputError(f"{folder / damaged[0]} is missing or altered. Write the bundle again.")
-        request = Request(Kind.ALLREDUCE, True, runtime.name, listing.dtype, "normal")
-        table = Table(request, listing.ranks, listing.nodes, listing.queue_pairs, ())
-        env, warnings = contents.variables(runtime, table, folder, plans, os.environ)
+        table = self._table(_Row(Kind.ALLREDUCE))
+        env, withheld = contents.variables(runtime, table, folder, plans, os.environ)
+        caveats = runtime.caveats([self._table(row) for row in listing.rows if row.file])
+        warnings = [*self._unsafe_protocols(), *withheld, *caveats]
         if any(
             not (folder / name).exists() for name in runtime.file_names
         ):  # the first release compiled nothing
@@ -90,3 +98,21 @@ class StoredBundle:
             if path.suffix == ".so":
                 require_loadable(path)
         return Provision(folder, (table,), "bundle", plans, env, warnings)
+
+    def _table(self, row: _Row) -> Table:
+        """As much of one as a runtime needs for its variables and caveats."""
+        listing, own = self.listing, Row(schedule=row.file, samples=((0, None, row.baseline_us),))
+        request = Request(row.collective, True, self.runtime.name, listing.dtype, "normal")
+        return Table(request, listing.ranks, listing.nodes, listing.queue_pairs, (own,))
+
+    def _unsafe_protocols(self) -> list[str]:
+        """The first release did not ask the network. A name may mislead, so this only warns."""
+        used = {row.protocol for row in self.listing.rows if row.file}
+        machine = catalogue.resolve(self.listing.cluster)
+        if not (used and self.listing.nodes > 1 and machine and catalogue.node(machine).nics):
+            return []
+        return [
+            f"The bundle uses {protocol}, and {reason}. Write the bundle again."
+            for protocol, reason in unsafe_on_network(loading.cluster(machine, nodes=2)).items()
+            if protocol in used
+        ]

@@ -134,6 +134,16 @@ def test_a_bundle_is_launched_from_wherever_it_lies(run, launched, tmp_path, tar
     assert "Write the bundle again" in launched(run, folder)[0]
 
 
+def test_a_bundle_draws_its_runtimes_warnings_and_one_for_an_unsafe_protocol(run, launched, tmp_path):
+    folder = tmp_path / "bundle"
+    synth.tune("ndv4", "allreduce", nodes=2, target="msccl", effort="low", output=folder)
+    said = launched(run, folder)[0]
+    assert "unloads all of Azure's plans" in said and "corrupt" not in said and "cannot run" not in said
+    listing = json.loads((folder / "table.json").read_text())
+    (folder / "table.json").write_text(json.dumps(listing | {"cluster": "p4d"}))  # as the first release did
+    assert "uses LL, and it can corrupt data across the network of p4d" in launched(run, folder)[0]
+
+
 def test_a_bundles_measurements_hold_only_for_its_own_ranks(run, launched, tmp_path):
     folder = shutil.copytree(STORED / "bench-bundle-1", tmp_path / "bundle")
     os.environ.update(WORLD_SIZE="4", LOCAL_WORLD_SIZE="2")
