@@ -41,6 +41,7 @@ class Source:
 
     hosts: tuple[str, ...] | None
     make: Callable[[int | None], Job]
+    has_model: bool = True
 
     def job(self, room: int | None) -> Job:
         """Without the calls that move nothing."""
@@ -75,6 +76,9 @@ def sources_of(
     sources = [_source(Path(path), sizes, given, steps) for path in paths]
     if model is not None:
         sources.append(Source(None, partial(_of_model, Path(model), sizes, given)))
+    if given and not any(source.has_model for source in sources):
+        option = min(given).replace("_", "-")
+        raise InputError(f"--{option} describes a model, and no job has one. Leave it out, or add --model.")
     if hosts is None:
         return sources
     is_one = isinstance(hosts, str | os.PathLike) or (len(sources) == 1 and len(hosts) != 1)
@@ -107,10 +111,10 @@ def _source(path: Path, sizes: Mapping[str, int], options: Mapping[str, Any], st
         file = read_table(path, JobFile)
         listed = file.hosts if file.hosts is None or isinstance(file.hosts, str) else ",".join(file.hosts)
         hosts = None if listed is None else tuple(expand_hosts(listed, f"{path}, hosts"))
-        return Source(hosts, partial(_of_file, path, file, sizes, options))
+        return Source(hosts, partial(_of_file, path, file, sizes, options), file.model is not None)
     if '"traceEvents"' not in head and _CONFIG.match(head):
         return Source(None, partial(_of_model, path, sizes, options))
-    return Source(None, partial(_of_traces, path.name, read_traces(path), sizes, steps))
+    return Source(None, partial(_of_traces, path.name, read_traces(path), sizes, steps), has_model=False)
 
 
 def _of_model(path: Path, sizes: Mapping[str, int], options: Mapping[str, Any], room: int | None) -> Job:

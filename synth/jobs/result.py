@@ -173,7 +173,7 @@ def _remedies(plan: JobPlan, start: Arrangement, end: Arrangement) -> Iterator[s
     elif action := required_action(end.cluster, end.ranks):
         yield f"The stock library would pair NICs on rails that are not joined, and fail. You must {action}."
     if used := [f"{means}s" for means in (PLAN, TUNER_ROW) if any(means in c.means for c in plan.calls)]:
-        yield f"For the {' and '.join(used)}, write a bundle with -o DIR, and start with `synth run DIR`."
+        yield f"For the {' and '.join(used)}, start with `synth run DIR`, on the bundle that -o DIR writes."
     if plan.baseline_us is None:
         yield "The stock library cannot run all of this job's calls here. The plans relay."
     elif plan.baseline_us <= plan.time_us:

@@ -78,3 +78,8 @@ def test_damaged_job_files_are_read_or_refused(tmp_path):
             assert all(call.groups.max() < job.ranks for call in job.calls)
         except synth.InputError as error:
             assert "j.toml" in str(error)
+
+
+def test_a_models_options_are_refused_where_they_would_change_nothing():
+    with pytest.raises(synth.InputError, match="--grad-dtype describes a model"):
+        loaded(STORED, grad_dtype="float32")
