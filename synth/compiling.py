@@ -58,7 +58,7 @@ def _intact(folder: Path, stem: str, suffix: str) -> Path | None:
 
 def _compile(name: str, source: str, flags: Sequence[str]) -> bytes:
     """Under relative names, so that the bytes do not depend on the temporary folder."""
-    command = [*_compiler(name), "-shared", "-fPIC", "-O2", name, *flags, "-o", "library.so"]
+    command = [*compiler_for(name), "-shared", "-fPIC", "-O2", name, *flags, "-o", "library.so"]
     try:
         with tempfile.TemporaryDirectory(prefix="synth-") as scratch:
             Path(scratch, name).write_text(source)
@@ -75,7 +75,7 @@ def _compile(name: str, source: str, flags: Sequence[str]) -> bytes:
     )
 
 
-def _compiler(name: str) -> list[str]:
+def compiler_for(name: str) -> list[str]:
     variable, *usual = _COMPILERS[Path(name).suffix]
     try:
         named = shlex.split(os.environ.get(variable, ""))

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from synth.costmodel.links import busiest_link
@@ -76,8 +77,10 @@ class Plan:
 
     def write(self, path: StrPath) -> None:
         """Write the plan in its target's format, whole or not at all."""
+        compiled = self._compiled
+        exported = compiled.target.export(compiled.program, Path(path).suffix.lower())
         with replacing(path) as stream:
-            self._compiled.write(stream)
+            stream.write(exported) if exported else compiled.write(stream)
 
     def write_hints(self, path: StrPath) -> None:
         """Write the plane and spine of each connection. The cluster's routing must be `pinned`."""

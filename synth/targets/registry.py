@@ -31,6 +31,7 @@ REGISTRY = {
     "rccl": _XML,
     "msccl-legacy": _XML,
     "mscclpp": Entry("synth.targets.mscclpp.target:Mscclpp", "synth.targets.mscclpp.runtime:Executor"),
+    "kernel": Entry("synth.targets.kernel.target:Kernels", "synth.targets.kernel.runtime:KernelRuntime"),
     "schedule": Entry("synth.targets.schedule.target:Links", "synth.targets.schedule.runtime:Files"),
     "torch": Entry("synth.targets.torch.target:Torch", "synth.targets.torch.runtime:TorchRuntime"),
     "nccl": Entry(None, "synth.targets.nccl.runtime:Tuner"),

@@ -102,6 +102,10 @@ class Target(typing.Protocol[Program]):
     def read(self, file: PlanFile) -> Program:
         """Raises `LoaderError` if the file is well formed, but the runtime would refuse or misread it."""
 
+    def export(self, program: Program, suffix: str) -> bytes | None:
+        """The program in another form than `write` gives, if a file's suffix asks for one."""
+        return None
+
     def channels(self, program: Program) -> int | None:
         """How many of an NCCL communicator's it needs, if it runs on those. The program may be faulty."""
         return None

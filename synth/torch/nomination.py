@@ -138,13 +138,10 @@ class Nominator:
     def _checked(self, cluster: Cluster, plan: StoredPlan | None) -> tuple[StoredPlan, ...]:
         if plan is None:
             return ()
-        check_schedule(schedule := from_document(plan.schedule))
-        collective = schedule.collective
-        if (collective.kind, collective.ranks, collective.root) != (
-            self.signature.kind,
-            cluster.ranks,
-            self.signature.root,
-        ):
+        for part in plan.parts or (plan,):
+            check_schedule(schedule := from_document(part.schedule))
+        own, (kind, _, _, root) = schedule.collective, self.signature
+        if not plan.parts and (own.kind, own.ranks, own.root) != (kind, cluster.ranks, root):
             raise InputError(
                 f"The bundle's plan for {self._what} is for another call. Write the bundle again."
             )

@@ -6,7 +6,7 @@ import os
 import platform
 import socket
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cached_property
 from typing import Any
@@ -97,6 +97,17 @@ class Peers:
         self._host.allgather([list(rows)], [row]).wait()
         return rows
 
+    def rail(self, width: int) -> Peers:
+        """Every `width`th rank, this one among them. All ranks ask together."""
+        if width not in self._rails:
+            ranks = range(self.rank % width, self.ranks, width)
+            with self.conference.agreeing():
+                backend = self._backend_for(self.backend_name, ranks)
+                backend.allreduce([torch.zeros(1, device=self.device)]).wait()  # NCCL connects at first use
+            members = tuple(self.members[rank] for rank in ranks)
+            self._rails[width] = replace(self, backend=backend, rank=self.rank // width, members=members)
+        return self._rails[width]
+
     def in_safe_order(self, posts: Sequence[tuple[bool, int, int]]) -> list[tuple[bool, int, int]]:
         """One stage's messages, each as a `Post` but for its memory, in the order to post them in.
 
@@ -137,8 +148,24 @@ class Peers:
     def _host(self) -> Any:
         if self.backend_name == "gloo":
             return self._bare
-        store = PrefixStore(f"synth/host{self.store.add(f'synth/hosts{self.rank}', 1)}", self.store)
-        return dist.ProcessGroupGloo(store, self.rank, self.ranks, timedelta(seconds=self.timeout_s))
+        return self._backend_for("gloo", range(self.ranks))
+
+    @cached_property
+    def _rails(self) -> dict[int, Peers]:
+        return {}
+
+    def _backend_for(self, name: str, ranks: range) -> Any:
+        """One of our own. All of the group's ranks make theirs together."""
+        life = self.store.add(f"synth/backends{self.members[self.rank]}", 1)
+        store, timeout = (
+            PrefixStore(f"synth/backend{life}/{ranks[0]}", self.store),
+            timedelta(seconds=self.timeout_s),
+        )
+        if name == "gloo":
+            return dist.ProcessGroupGloo(store, ranks.index(self.rank), len(ranks), timeout)
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = timeout
+        return dist.ProcessGroupNCCL(store, ranks.index(self.rank), len(ranks), options)
 
 
 def is_capturing(device: torch.device) -> bool:

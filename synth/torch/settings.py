@@ -15,6 +15,7 @@ from synth.errors import InputError
 from synth.files import StrPath
 from synth.importers import loading
 from synth.kinds import Kind
+from synth.launch.installed import serving_targets
 from synth.planner.result import Plan
 from synth.schedule import Schedule
 from synth.schedule.checker import check_schedule
@@ -69,12 +70,14 @@ def configure(
     force: bool = False,
     slices: int | None = None,
     trial: bool = True,
+    target: str = "auto",
 ) -> None:
     """Replace this process's settings. Call it alike on every rank; with no arguments, it undoes itself.
 
     `cluster` takes the place of the one that `synth.init` or `synth run` named. Each of `plans` serves every
     call of its collective on a group of its size. `force` runs a plan wherever there is one, with no
     comparison. `trial=False` trusts the prediction. `slices` overrules the pipeline's predicted best depth.
+    `target` limits the plans for `cluster` to one target's.
     """
     global _configured
     if slices is not None and not (isinstance(slices, int) and 1 <= slices <= MAX_SLICES):
@@ -86,9 +89,11 @@ def configure(
             "Give at most one plan for each of allreduce, allgather, reducescatter and alltoall per group "
             "size. Pass any other plan to synth.torch.run."
         )
-    _configured = Settings(
-        None if cluster is None else loading.cluster(cluster), by_call, bool(force), slices, bool(trial)
+    model, targets = (
+        None if cluster is None else loading.cluster(cluster),
+        serving_targets(target, os.environ),
     )
+    _configured = Settings(model, by_call, bool(force), slices, bool(trial), targets=targets)
     forget_decisions()
 
 

@@ -80,6 +80,11 @@ def users_cache() -> Cache:
     return Cache(Path(os.path.expanduser(folder)).absolute())  # noqa: PTH111 (it raises without a home)
 
 
+def compiled_folder() -> Path:
+    """Where what is compiled on first use is kept."""
+    return (users_cache() if users_cache().is_writable() else spare_cache()).folder / "compiled"
+
+
 def spare_cache() -> Cache:
     """A cache among the temporary files, for a job whose own is read-only or full."""
     try:

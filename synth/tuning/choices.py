@@ -30,6 +30,7 @@ class StoredPlan(msgspec.Struct, frozen=True, omit_defaults=True):
     schedule: Any  # as `schedule.stored` writes it; in the file, a key of its `schedules`
     lowering: dict[str, int | str | bool] = {}
     time_us: float | None = None  # predicted
+    parts: tuple[StoredPlan, ...] = ()  # without a schedule: plans for smaller groups, which its engine joins
 
 
 class Choice(msgspec.Struct, frozen=True, omit_defaults=True):

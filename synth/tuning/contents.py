@@ -13,13 +13,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from synth.compiling import CompilerError
-from synth.errors import InputError
 from synth.table import Row, Table, TunerRow, usual_placement
 from synth.targets.registry import runtime_for
 from synth.targets.runtime import Runtime
 from synth.topology.model import Cluster
-from synth.tuning.cache import spare_cache, users_cache
+from synth.tuning.cache import compiled_folder
 from synth.tuning.folders import MARK, Draft
 from synth.tuning.recipes import Recipe, expand
 from synth.tuning.workers import Workers
@@ -30,7 +28,6 @@ TABLE_FILE = "table.json"
 ListedRow = dict[str, Any]
 """A row as `table.json` lists it."""
 
-_COMPILED = "compiled"
 _RARE_PLACEMENT_WEIGHT = 0.25
 _UNSERVED_SPEEDUP = 1e6  # where the stock library cannot run
 
@@ -94,12 +91,7 @@ def add_files(draft: Draft, runtime: Runtime, cluster: Cluster, rows: Sequence[T
 
 def compile_libraries(runtime: Runtime) -> dict[str, bytes]:
     """By their names in a bundle. Call it before any long work: it refuses if there is no compiler."""
-    try:
-        paths = runtime.libraries(users_cache().folder / _COMPILED)
-    except CompilerError:
-        raise
-    except InputError:  # the cache is read-only or full
-        paths = runtime.libraries(spare_cache().folder / _COMPILED)
+    paths = runtime.libraries(compiled_folder())
     return {name: path.read_bytes() + MARK.encode() for name, path in paths.items()}
 
 

@@ -16,7 +16,7 @@ from synth.schedule.stored import from_document, to_document
 from synth.table import ANY_DTYPE, MAX_BYTES, MIN_BYTES, Request, Table, parse_effort, usual_placement
 from synth.topology.model import Cluster
 from synth.tuning.cache import Cache, key_for, users_cache
-from synth.tuning.choices import size_class
+from synth.tuning.choices import StoredPlan, size_class
 from synth.tuning.measured import Correction
 from synth.tuning.workers import Workers
 
@@ -94,8 +94,8 @@ def tuned_schedule(
     A job waits for the answer, so without a whole table in the cache only this size's octave is solved.
     """
     supply, size_bytes = Supply(cluster), min(max(size_bytes, MIN_BYTES, 16 * cluster.ranks), MAX_BYTES - 1)
-    if kind.rooted:
-        return _rooted_schedule(supply, kind, 1 << size_class(size_bytes), root, parse_effort(effort))
+    if kind.rooted:  # no table has these, as each root needs its own
+        return from_document(planned(cluster, "torch", kind, size_bytes, root, effort).schedule)
     request = partial(Request, kind, usual_placement(kind), "torch", ANY_DTYPE, parse_effort(effort))
     table = None if force else supply.cached(request())
     if table is None:
@@ -105,16 +105,24 @@ def tuned_schedule(
     return from_document(table.schedules[name]) if name else None
 
 
-def _rooted_schedule(supply: Supply, kind: Kind, size_bytes: int, root: int, effort: str) -> Schedule:
-    """No table has these, as each root needs its own."""
+def planned(
+    cluster: Cluster, target: str, kind: Kind, size_bytes: int, root: int, effort: str, **options: Any
+) -> StoredPlan:
+    """One plan for a whole class of sizes, by way of the cache. The options are those of `plan`."""
     from synth.planner.planning import plan
 
-    key = key_for(supply.cluster.digest(), kind, size_bytes, root, effort)
-    if document := supply.cache.get(key, dict[str, Any]):
-        return from_document(document)
-    size_bytes = max(size_bytes, 16 * supply.cluster.ranks)
-    made = plan(supply.cluster, kind, size_bytes, root=root, target="torch", effort=effort)
+    cache, size_bytes = users_cache(), max(1 << size_class(size_bytes), 16 * cluster.ranks)
+    key = key_for(cluster.digest(), target, kind, size_bytes, root, parse_effort(effort), options)
+    if known := cache.get(key, StoredPlan):
+        return known
+    made = plan(
+        cluster, kind, size_bytes, root=root if kind.rooted else None, target=target, effort=effort, **options
+    )
     if made.stopped:
         raise KeyboardInterrupt
-    supply.cache.put(key, to_document(made._compiled.schedule))
-    return made._compiled.schedule
+    compiled = made._compiled
+    found = StoredPlan(
+        target, made.algorithm, to_document(compiled.schedule), {**compiled.lowering}, made.time_us
+    )
+    cache.put(key, found)
+    return found

@@ -188,19 +188,19 @@ def write_cluster(folder, name):
     return folder / f"{name}.toml"
 
 
-def put_in_effect(cluster, **options):
+def put_in_effect(cluster, targets=("torch",), **options):
     """As `synth.init` does, with a short search."""
-    os.environ["SYNTH_TORCH"] = json.dumps({"spec": str(cluster), "effort": "low"})
+    os.environ["SYNTH_TORCH"] = json.dumps({"spec": str(cluster), "effort": "low", "targets": targets})
     synth.torch.configure(**options)
 
 
 @contextlib.contextmanager
-def intercepted(cluster, ranks=None, cache=None, **options):
+def intercepted(cluster, ranks=None, cache=None, target="torch", **options):
     """Under `synth.init`. Once it ends, what it gives counts the calls by collective and algorithm."""
     calls = Counter()
     with mock.patch.dict(os.environ, {"SYNTH_CACHE_DIR": str(cache)} if cache else {}):
         cluster = synth.cluster(cluster, ranks=ranks) if ranks else cluster
-        assert "in effect" in synth.init(cluster, target="torch", effort="low", **options).message
+        assert "in effect" in synth.init(cluster, target=target, effort="low", **options).message
         with mock.patch.object(record, "_record", None):
             try:
                 yield calls

@@ -39,9 +39,9 @@ PROGRAMS = {
 }
 
 
-def compare_program(rank, name, cluster, device="cpu"):
+def compare_program(rank, name, cluster, device="cpu", target="torch"):
     stock = getattr(programs, name)(device)
-    with intercepted(cluster, force=True) as calls:
+    with intercepted(cluster, force=True, target=target) as calls:
         ours = getattr(programs, name)(device)
     assert ours == pytest.approx(stock, rel=1e-4, abs=1e-5)
     assert {collective for collective, _ in calls} >= PROGRAMS[name]

@@ -177,6 +177,8 @@ def _bench(rank, cluster, bundle, *more):
         "1M",
         "--effort",
         "low",
+        "--target",
+        "torch",
         *more,
     ]
     timed = trial.Trial._stock

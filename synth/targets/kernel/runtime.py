@@ -1,0 +1,27 @@
+"""How a job comes to run kernels: as it does the torch target's plans, if it can build them."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Mapping
+
+from synth.compiling import CompilerError, compiler_for
+from synth.targets.served import Served
+
+
+class KernelRuntime(Served):
+    reads = "synth.torch's kernels"
+
+    def is_installed(self, environ: Mapping[str, str]) -> bool:
+        return not self.problems(environ)
+
+    def problems(self, environ: Mapping[str, str]) -> list[str]:
+        try:
+            has_nvrtc() or compiler_for("kernel.cpp")
+        except CompilerError as error:
+            return [f"No kernel can be built. For GPUs, install collective-synth[cuda]. For CPUs: {error}"]
+        return []
+
+
+def has_nvrtc() -> bool:
+    return bool(importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.core"))
