@@ -26,7 +26,7 @@ from synth.torch.tensors import flat, is_plain, write_back
 from synth.tuning.cache import compiled_folder
 from synth.tuning.choices import StoredPlan
 
-_HOST_ARENA_BYTES = 1 << 19  # so that the windows stay in a core's cache
+_HOST_ARENA_BYTES = 1 << 20  # so that the windows stay in a core's cache
 
 _arenas: WeakKeyDictionary[Peers, dict[object, Arenas]] = WeakKeyDictionary()
 """Calls of any size and type share them, if the program and its shape are the same."""

@@ -109,7 +109,7 @@ struct alignas(16) Words {
 
 INLINE bool is_aligned(const char* at) { return (u64)at % VECTOR == 0; }
 INLINE Words read(const char* at) { return *(const Words*)__builtin_assume_aligned(at, VECTOR); }
-INLINE void write(char* at, Words words) { *(Words*)__builtin_assume_aligned(at, VECTOR) = words; }
+INLINE void write(char* at, Words words, bool = false) { *(Words*)__builtin_assume_aligned(at, VECTOR) = words; }
 
 APART Words read_some(const char* at, int count) {
   Words words = {};
@@ -214,7 +214,6 @@ constexpr u32 VECTOR = 16;
 #endif
 
 INLINE u32 thread() { return 0; }
-INLINE void meet() {}
 INLINE void fence() {}
 INLINE u64 acquire(const char* at) { return __atomic_load_n((const u64*)at, __ATOMIC_ACQUIRE); }
 INLINE void release(char* at, u64 value) { __atomic_store_n((u64*)at, value, __ATOMIC_RELEASE); }
@@ -260,7 +259,24 @@ APART void write_some(char* at, Words words, int count) {
 }
 
 INLINE Words read(const char* at) { return *(const Unaligned*)at; }
-INLINE void write(char* at, Words words) { *(Unaligned*)at = words; }
+
+#ifdef __AVX2__
+// An output that no cache could hold, unless it has just been read.
+INLINE bool should_stream(const Arguments& given, const char* at) {
+  return given.share_bytes * RANKS >= 16 << 20 && given.input != given.output && u64(at) % VECTOR == 0;
+}
+
+INLINE void write(char* at, Words words, bool is_streamed = false) {
+  if (is_streamed) asm("vmovntdq %1, %0" : "=m"(*(Words*)at) : "x"(words));
+  else *(Unaligned*)at = words;
+}
+
+INLINE void meet() { __builtin_ia32_sfence(); }
+#else
+INLINE bool should_stream(const Arguments&, const char*) { return false; }
+INLINE void write(char* at, Words words, bool = false) { *(Unaligned*)at = words; }
+INLINE void meet() {}
+#endif
 
 INLINE bool read_packets(const char* at, u32 flag, Words& words) {
   for (u32 k = 0; k < VECTOR / 4; ++k) {
@@ -388,7 +404,8 @@ struct alignas(8) Place {
 struct Window {
   Place place;
   char* begin;
-  u32 count;  // of its bytes. The rest reads as zeros, and is not written.
+  u32 count;                 // of its bytes. The rest reads as zeros, and is not written.
+  bool is_streamed = false;  // written past the cache
 };
 
 INLINE u64 offset_of(const Lane& lane, Place place) {
@@ -429,7 +446,7 @@ template <int CARE> INLINE void put(const Lane& lane, Window window, u32 at, Wor
     return;
   }
   bool is_whole = !(CARE & ENDS) || (at + VECTOR <= window.count && is_aligned(window.begin));
-  is_whole ? write(window.begin + at, words) : write_some(window.begin + at, words, window.count - at);
+  is_whole ? write(window.begin + at, words, window.is_streamed) : write_some(window.begin + at, words, window.count - at);
 }
 
 // A mean of floats weighs each contribution as it enters its first sum, so that nothing overflows.
@@ -524,13 +541,23 @@ OPERATION void move(const Lane& shared, const Place (*places)[SOURCES + TARGETS]
   for (u32 row = 0; row < rows; ++row) {
     Window windows[SOURCES + TARGETS];
     u32 whole = lane.moved, at = 0;
+    bool is_streamed = false;
     UNROLLED for (int k = 0; k < SOURCES + TARGETS; ++k) {
       windows[k] = window_at(lane, places[row][k]);
       whole = least(whole, windows[k].count);
+      is_streamed |= windows[k].is_streamed = k >= SOURCES && windows[k].place.buffer == OUTPUT &&
+                                              should_stream(lane.given, windows[k].begin);
     }
     auto window = [&](int k) { return windows[k]; };
-    if (!(CARE & (READS_PACKETS | WRITES_PACKETS))) {
-      for (; at + TILE <= whole; at += TILE) move_vectors<SOURCES, TARGETS, IS_COMPLETE, CARE, VECTORS>(lane, window, at);
+    if (SOURCES == 1 && !CARE && !is_streamed) {  // the library's copy need not fetch what it overwrites
+      at = whole / VECTOR * VECTOR;
+      for (int k = 1; k <= TARGETS; ++k) memmove(windows[k].begin, windows[0].begin, at);
+    }
+    for (; !(CARE & (READS_PACKETS | WRITES_PACKETS)) && at + TILE <= whole; at += TILE) {
+      UNROLLED for (u32 k = 0; k < SOURCES * TILE; k += LINE) {  // the processor's prefetch stops at each page
+        __builtin_prefetch(windows[k / TILE].begin + at + k % TILE + 4096, 0, 2);
+      }
+      move_vectors<SOURCES, TARGETS, IS_COMPLETE, CARE, VECTORS>(lane, window, at);
     }
     for (; at < lane.moved; at += VECTOR) move_vectors<SOURCES, TARGETS, IS_COMPLETE, CARE | ENDS, 1>(lane, window, at);
   }

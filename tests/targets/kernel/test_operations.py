@@ -23,6 +23,11 @@ def test_one_build_serves_any_length(name, device):
         assert_right(ranks, share, torch.bfloat16)
 
 
+@pytest.mark.parametrize("name", ["allgather", "reducescatter"])
+def test_a_large_output_that_passes_the_cache_is_right(name):
+    assert_right(Ranks(kernel_named(name, 1, 1 << 16)), 1 << 20)
+
+
 @DEVICES
 @pytest.mark.parametrize("element", builds.ELEMENTS)
 def test_every_type_has_every_operator(element, device):
