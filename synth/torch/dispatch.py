@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, lru_cache, partial
 from typing import TYPE_CHECKING, Any
@@ -76,6 +77,8 @@ class _Dispatcher:
         if (runner := prepared.runner) is None:
             return None
         scratch = session.worker.scratch_for(runner)
+        if call.is_simple and peers.device.type == "cpu":
+            session.group.repeats.keep(key, self._repeat(call, signature))
 
         def job() -> None:
             output, input = call.joined(peers.ranks)
@@ -85,6 +88,25 @@ class _Dispatcher:
 
         pending = session.worker.submit(job, call.outputs, call.inputs, call.async_op)
         return _create_work_from_future(pending.get_future()).boxed() if pending else _finished()
+
+    def _repeat(self, first: Call, signature: Signature) -> Callable[[Call], Any]:
+        """Serves later calls with the same key as `dispatch` would, if they are like the first, but sooner."""
+        session, worker, finished = self.session, self.session.worker, _finished()
+        op, like = None if first.op is None else first.op.op(), _forms(first)
+
+        def repeat(call: Call) -> Any:
+            known = self.served.get((signature, op))
+            if not (known and call.is_simple and _forms(call) == like) or session.group.is_coalescing:
+                return None
+            prepared, reduction = known
+            if prepared.runner is None or (op is not None and call.op.op() != op):
+                return None
+            session.count(prepared)
+            worker.join()
+            prepared.runner(call.outputs[0], call.inputs[0], reduction, worker.scratch_for(prepared.runner))
+            return finished
+
+        return repeat
 
     def _even(self, signature: Signature, op: int | None, key: object) -> tuple[Prepared, Reduction | None]:
         session = self.session
@@ -210,6 +232,11 @@ class _Dispatcher:
     @property
     def _patience_s(self) -> float:
         return min(PATIENCE_S, self.session.peers.timeout_s / 4)
+
+
+def _forms(call: Call) -> object:
+    output, input = call.outputs[0], call.inputs[0]
+    return output.shape, output.dtype, input.shape, input.dtype
 
 
 def _serving() -> Serving:

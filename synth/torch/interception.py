@@ -127,7 +127,9 @@ def _kernel(parse: Callable[..., Call], key_of: Key, stock: Kernel) -> Kernel:
             prepared.tally.count += 1
             group.last_run = prepared.run
         else:
-            work = _dispatch()(process_group, group, parse(*arguments), key)
+            call, repeat = parse(*arguments), group.repeats.get(key)
+            if repeat is None or (work := repeat(call)) is None:
+                work = _dispatch()(process_group, group, call, key)
             if work is not None:
                 return (arguments[0], work) if has_tensors else work
         if not group.has_served:

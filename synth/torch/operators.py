@@ -27,6 +27,11 @@ class Call(NamedTuple):
     interleaved: bool = False
     splits: tuple[Sequence[int], Sequence[int]] | None = None  # rows of the output and of the input
 
+    @property
+    def is_simple(self) -> bool:
+        """It blocks, and has one tensor on each side, of a size that all ranks know."""
+        return len(self.outputs) == len(self.inputs) == 1 and self.is_regular and not self.async_op and self.kind is not Kind.ALLTOALLV
+
     def signature(self, ranks: int) -> Signature:
         known = self.outputs if self.kind is Kind.SCATTER else self.inputs
         shares = ranks if self.kind in (Kind.ALLGATHER, Kind.GATHER, Kind.SCATTER) else 1

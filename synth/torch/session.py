@@ -71,6 +71,7 @@ class Group:
     sessions: dict[torch.device, Session] = field(default_factory=dict)
     last_run: Run | None = None
     declined: Memo[Declined] = field(default_factory=Memo)
+    repeats: Memo[Callable[[Any], Any]] = field(default_factory=Memo)  # each gives the work, or None
     has_served: bool = False  # so that torch's own calls must keep their place among ours
     is_coalescing: bool = False  # the program holds a batch of the backend open
 
@@ -173,6 +174,7 @@ def forget_decisions() -> None:
     """For new settings."""
     for group in list(groups.values()):
         group.declined.clear()
+        group.repeats.clear()
         for session in group.sessions.values():
             session.memo.clear()
             session.said.clear()
