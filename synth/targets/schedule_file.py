@@ -59,7 +59,11 @@ class ScheduleFile(Target[Schedule]):
         stream.write(encode_schedule(program))
 
     def recognize(self, file: PlanFile) -> str | None:
-        return self.name if file.has_key("moves") or file.has_key("format") else None
+        return (
+            self.name
+            if file.has_key("moves") or (file.has_key("format") and not file.has_key("program"))
+            else None
+        )
 
     def read(self, file: PlanFile) -> Schedule:
         return from_document(file.json, file.path)

@@ -90,7 +90,7 @@ class _Dispatcher:
         return _create_work_from_future(pending.get_future()).boxed() if pending else _finished()
 
     def _repeat(self, first: Call, signature: Signature) -> Callable[[Call], Any]:
-        """Serves later calls with the same key as `dispatch` would, if they are like the first, but sooner."""
+        """Serves later calls of the same key as `dispatch` would, if they match the first, but sooner."""
         session, worker, finished = self.session, self.session.worker, _finished()
         op, like = None if first.op is None else first.op.op(), _forms(first)
 

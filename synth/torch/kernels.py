@@ -14,7 +14,7 @@ from synth.errors import LimitError, VerificationError
 from synth.kinds import Kind
 from synth.schedule.stored import from_document
 from synth.targets.kernel import builds, launching
-from synth.targets.kernel.program import LINE, Kernel, kernel_of, program_of, windows
+from synth.targets.kernel.program import LINE, Kernel, kernel_of, windows
 from synth.targets.kernel.rules import verify_kernel
 from synth.targets.kernel.source import source_of
 from synth.torch.arenas import Arenas, share
@@ -39,9 +39,7 @@ def can_run(reduction: Reduction | None) -> bool:
 
 def checked(plan: StoredPlan, kind: Kind) -> Kernel:
     """Verified in the very form in which it is built."""
-    kernel = kernel_of(
-        program_of(from_document(plan.schedule), plan.lowering, is_in_place(kind)), plan.lowering
-    )
+    kernel = kernel_of(from_document(plan.schedule), plan.lowering, is_in_place(kind))
     for finding in verify_kernel(kernel, same_bits=True):
         if not finding.warning:
             raise VerificationError(f"The kernel {plan.algorithm} fails its check ({finding}).")
@@ -54,14 +52,13 @@ class Domain:
     def __init__(self, plan: StoredPlan, peers: Peers) -> None:
         schedule = from_document(plan.schedule)
         kind, ranks = schedule.collective.kind, schedule.collective.ranks
-        program = program_of(schedule, plan.lowering, is_in_place(kind))
+        self.kernel = kernel_of(schedule, plan.lowering, is_in_place(kind))
+        program = self.kernel.program
         self.peers, self.kind, self.source = peers, kind, source_of(program)
         self.ranks = range(first := peers.rank - peers.rank % ranks, first + ranks)
         if peers.device.type == "cpu":
             window_bytes = max(_HOST_ARENA_BYTES // max(windows(program), 1) // LINE, 64) * LINE
             self.kernel = Kernel(lanes=1, window_bytes=window_bytes, program=program)
-        else:
-            self.kernel = kernel_of(program, plan.lowering)
 
     def runner(self, size_bytes: int, reduction: Reduction | None) -> Launch:
         peers, key = self.peers, (self.source, self.kernel.lanes, self.kernel.window_bytes)

@@ -30,7 +30,12 @@ class Call(NamedTuple):
     @property
     def is_simple(self) -> bool:
         """It blocks, and has one tensor on each side, of a size that all ranks know."""
-        return len(self.outputs) == len(self.inputs) == 1 and self.is_regular and not self.async_op and self.kind is not Kind.ALLTOALLV
+        return (
+            len(self.outputs) == len(self.inputs) == 1
+            and self.is_regular
+            and not self.async_op
+            and self.kind is not Kind.ALLTOALLV
+        )
 
     def signature(self, ranks: int) -> Signature:
         known = self.outputs if self.kind is Kind.SCATTER else self.inputs

@@ -29,8 +29,10 @@ def _toy(monkeypatch):
     monkeypatch.setitem(REGISTRY, "toy", Entry("tests.targets.toy:Toy", None))
 
 
-@pytest.fixture(scope="module")
-def cluster():
+@pytest.fixture
+def cluster(name):
+    if name == "kernel":  # it spans one domain
+        return synth.cluster("ndv4", ranks="0-3")
     return synth.cluster("ndv4", nodes=2, ranks="0,1,8,9")
 
 

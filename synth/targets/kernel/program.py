@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import fields
-from typing import Any
-
 import msgspec
 
-from synth.errors import LimitError
+from synth.errors import InputError
 from synth.kinds import TUNED_KINDS, Kind
 from synth.schedule import Schedule
-from synth.targets.kernel.contents import terms_of
-from synth.targets.onesided.lowering import Abilities, Parameters, lower
+from synth.targets.onesided.lowering import Abilities, lower
 from synth.targets.onesided.program import Program
+from synth.targets.onesided.search import stored
 from synth.targets.target import Lowering
 
 FORMAT = 1
@@ -50,20 +47,16 @@ def channels(program: Program) -> int:
     return max((channel.number + 1 for op in ops for channel in getattr(op, "channels", ())), default=0)
 
 
-def program_of(schedule: Schedule, lowering: Lowering, in_place: bool) -> Program:
-    """Or a `LimitError`. Peers reach only the arena, since a job's tensors are not shared."""
-    collective = schedule.collective
-    if collective.kind not in KINDS:
-        raise LimitError(f"The kernel has no {collective.kind}. Use --target torch.")
-    is_one_group = {len(group) for group in schedule.switch_groups.values()} == {collective.ranks}
-    abilities = Abilities(blocks=1, switch=is_one_group, pipelines=False, ops_per_block=MAX_STEPS)
-    given: dict[str, Any] = {
-        each.name: lowering[each.name] for each in fields(Parameters) if each.name in lowering
-    }
-    program = lower(schedule, abilities, Parameters(**given), in_place)
-    terms_of(program)
-    return program
+def abilities_for(schedule: Schedule) -> Abilities:
+    """Peers reach only the arena, since a job's tensors are not shared."""
+    if schedule.collective.kind not in KINDS:
+        raise InputError(f"The kernel has no {schedule.collective.kind}. Use --target torch.")
+    is_one_group = {len(group) for group in schedule.switch_groups.values()} == {schedule.collective.ranks}
+    return Abilities(blocks=1, switch=is_one_group, pipelines=False, ops_per_block=MAX_STEPS)
 
 
-def kernel_of(program: Program, lowering: Lowering) -> Kernel:
-    return Kernel(lanes=int(lowering["lanes"]), window_bytes=int(lowering["window_bytes"]), program=program)
+def kernel_of(schedule: Schedule, lowering: Lowering, in_place: bool) -> Kernel:
+    """It is not verified yet."""
+    parameters, (lanes, window_bytes) = stored(lowering)
+    program = lower(schedule, abilities_for(schedule), parameters, in_place)
+    return Kernel(lanes=lanes, window_bytes=window_bytes, program=program)

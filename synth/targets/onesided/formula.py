@@ -170,7 +170,7 @@ class Formula:
 
     def _running_us(self, size_bytes: Floats, lanes: Floats, window_bytes: Floats) -> Floats:
         slice_bytes = size_bytes / self.program.buffer_chunks / lanes
-        window = np.minimum(slice_bytes, window_bytes) if self.program.pipelined else slice_bytes
+        window = np.where(window_bytes > 0, np.minimum(slice_bytes, window_bytes), slice_bytes)
         ends_us = self.node_us @ np.array([np.ones(len(window)), window, window * lanes, lanes])
         for rows, nodes, starts in self.layers:
             ends_us[nodes] += np.maximum.reduceat(
@@ -178,8 +178,9 @@ class Formula:
             )
         links_us = (self.link_us @ np.array([window * lanes, lanes])).max(axis=0)
         first_us: Floats = np.maximum(ends_us[self.graph.final], links_us)
-        if not self.program.pipelined:
-            return first_us
+        further: Floats = np.maximum(slice_bytes / np.maximum(window, 1e-9) - 1, 0)
+        if not self.program.pipelined:  # each window is then a call of its own
+            return np.asarray(first_us * (1 + further))
         first, end = (
             np.array([(each.first, each.end) for each in self.graph.threads.values()], np.int64)
             .reshape(-1, 2)
@@ -190,5 +191,4 @@ class Formula:
             given, src, dst, taken = np.array([(*edge, node) for edge, node in self.graph.credits]).T
             cycles_us = ends_us[given] + self._hops_us(src, dst)[:, None] - ends_us[taken]
             round_us = np.maximum(round_us, cycles_us.max(axis=0) / self.program.slots)
-        further: Floats = np.maximum(slice_bytes / np.maximum(window, 1e-9) - 1, 0)
         return np.asarray(first_us + further * round_us)

@@ -23,7 +23,7 @@ from synth.targets.target import Lowering
 from synth.topology.model import Cluster, LinkKind
 
 Shape = tuple[int, int]
-"""Lanes; and the bytes of a window, or 0 without a pipeline."""
+"""Lanes; and the bytes of a window, or 0 for no windows."""
 
 _TIE = 1.01  # an earlier shape is simpler, so a later one must gain this much
 _PACKET_BYTES = 16 << 20  # beyond, their doubled bytes never pay
@@ -132,6 +132,7 @@ def choices(
     work = 3 + len(schedule.moves) * schedule.symmetry.order / _MOVES_PER_WORK
 
     def attempt(parameters: Parameters) -> Iterator[Choice]:
+        parameters = replace(parameters, spread=min(parameters.spread, runner.abilities(parameters).blocks))
         if parameters not in tried:
             try:
                 runner.abilities(parameters).require(parameters, ports=False)
@@ -150,7 +151,7 @@ def choices(
     families = _families(runner, schedule)
     for parameters in [stored(near)[0], *families] if near else families:
         yield from attempt(parameters)
-        if isinstance(refusal := tried[parameters], LimitError) and "thread blocks" in str(refusal):
+        if isinstance(refusal := tried.get(parameters), LimitError) and "thread blocks" in str(refusal):
             yield from attempt(replace(parameters, spread=1))
     for place in (0, 1, 0):
         for best in ranked()[place : place + 1]:
@@ -158,7 +159,7 @@ def choices(
             for other in (2 * spread, max(spread // 2, 1), 1):
                 yield from attempt(replace(best.parameters, spread=other))
     if not ranked():
-        raise next(each for key, each in tried.items() if isinstance(each, LimitError) and key == families[0])
+        raise next(each for each in (tried.get(families[0]), *tried.values()) if isinstance(each, LimitError))
 
 
 def _families(runner: Runner, schedule: Schedule) -> list[Parameters]:

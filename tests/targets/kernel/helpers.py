@@ -9,7 +9,7 @@ import torch
 import synth
 from synth.kinds import Kind
 from synth.targets.kernel import builds, launching
-from synth.targets.kernel.program import Kernel, program_of
+from synth.targets.kernel.program import kernel_of
 from synth.targets.kernel.rules import verify_kernel
 from synth.targets.kernel.source import source_of
 from synth.tuning.cache import compiled_folder
@@ -38,8 +38,11 @@ def solved(cluster, collective, **options):
 @cache
 def kernel_named(name, lanes=2, window_bytes=256):
     schedule, lowering = PROGRAMS[name]()
-    program = program_of(schedule, lowering, not schedule.collective.kind.shared_out)
-    kernel = Kernel(lanes=lanes, window_bytes=window_bytes, program=program)
+    return verified(schedule, lanes=lanes, window_bytes=window_bytes, **lowering)
+
+
+def verified(schedule, **lowering):
+    kernel = kernel_of(schedule, lowering, not schedule.collective.kind.shared_out)
     assert verify_kernel(kernel, same_bits=True) == []
     return kernel
 

@@ -6,13 +6,10 @@ from pathlib import Path
 
 import pytest
 
-pytest.importorskip("torch")
-
 from synth.compiling import CompilerError, compiler_for
 from synth.targets.kernel import builds
-from synth.targets.kernel.program import program_of
 from synth.targets.kernel.source import source_of
-from tests.targets.kernel.helpers import PROGRAMS, PULL, kernel_named
+from tests.targets.kernel.helpers import PROGRAMS, PULL, kernel_named, verified
 from tests.targets.onesided.helpers import two_shot
 
 ARCHITECTURES = "sm_80", "sm_90", "sm_100"
@@ -39,7 +36,9 @@ def test_every_type_and_operator_does(number, element):
 
 
 def test_a_whole_rack_does():
-    assert_compiles_without_spills(program_of(two_shot(72), PULL, True), builds.macros("float16"), "sm_100")
+    assert_compiles_without_spills(
+        verified(two_shot(72), lanes=1, window_bytes=64, **PULL).program, builds.macros("float16"), "sm_100"
+    )
 
 
 def test_a_binary_is_built_once_and_a_bad_architecture_is_named(tmp_path, monkeypatch):

@@ -1,14 +1,13 @@
 """The header, run on the host and, where there is one, with all ranks on one GPU."""
 
 import pytest
+import torch
 
-torch = pytest.importorskip("torch")
-
-from synth.kinds import Kind  # noqa: E402
-from synth.targets.kernel import builds, launching  # noqa: E402
-from synth.targets.kernel.program import LINE, Kernel, program_of  # noqa: E402
-from tests.targets.kernel.helpers import PROGRAMS, Ranks, assert_right, expected, kernel_named  # noqa: E402
-from tests.targets.onesided.helpers import one_shot  # noqa: E402
+from synth.kinds import Kind
+from synth.targets.kernel import builds, launching
+from synth.targets.kernel.program import LINE
+from tests.targets.kernel.helpers import PROGRAMS, Ranks, assert_right, expected, kernel_named, verified
+from tests.targets.onesided.helpers import one_shot
 
 ON_GPU = pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=ON_GPU)])
@@ -72,9 +71,7 @@ def test_a_mean_does_not_overflow_and_a_nan_is_not_lost(device):
 @DEVICES
 def test_old_packets_are_not_taken_for_new_when_their_flag_recurs(device):
     """Only short calls pass between two long ones. The count of calls is set forward by hand."""
-    ranks = Ranks(
-        Kernel(lanes=1, window_bytes=1024, program=program_of(one_shot(2), {"packets": True}, True)), device
-    )
+    ranks = Ranks(verified(one_shot(2), lanes=1, window_bytes=1024, packets=True), device)
 
     def flags_after(number, share):
         for arena in ranks.arenas:
