@@ -158,6 +158,7 @@ def group_of(group: dist.ProcessGroup) -> Group:
 
 def _drop(key: int) -> None:
     """Breaks the cycles: a store that outlived its group would give stale addresses to the next one."""
+    groups[key].repeats.clear()
     sessions = groups.pop(key).sessions
     while sessions:
         sessions.popitem()[1].memo.clear()

@@ -33,9 +33,7 @@ from synth.units import format_size
 
 _USUAL_SCRATCH_BYTES = 64 << 20  # a job never gets it back
 _LANES = 1, 2, 4, 8, 12, 16, 24, 32, 48, limits.MAX_LANES
-_NEVER_RAN = (
-    "The kernel has never run on a GPU. Its constants are fitted to another peer-memory kernel's times."
-)
+_NEVER_RAN = "The kernel has never run on a GPU. It is taken to be as quick as vLLM's, whose times are known."
 
 
 class Kernels(Target[Kernel]):
