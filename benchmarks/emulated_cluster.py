@@ -67,7 +67,7 @@ def compare(rank: int, cluster: str, collective: str, size_bytes: int, repeats: 
         output = data.clone() if collective == "allreduce" else torch.zeros(outputs)
         return partial(function, output, *(() if collective == "allreduce" else (data, *splits))), output
 
-    synth.torch.configure(cluster, force=True)
+    synth.torch.configure(cluster, force=True, target="torch")
     bound(FUNCTIONS[collective][0])[0]()  # the first call plans
     calls, results = zip(*map(bound, FUNCTIONS[collective]), strict=True)
     times_us = [statistics.median(timed_us(call, repeats)) for call in calls]

@@ -1,5 +1,7 @@
 """The NCCL backend, with four ranks on one GPU."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -142,3 +144,21 @@ def _in_order(rank):
 
 def test_our_calls_and_nccls_keep_their_order(gpu_job):
     gpu_job(_in_order)
+
+
+def _kernel_in_a_graph(rank):
+    os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
+    synth.torch.configure(f"ring:{RANKS}", force=True, target="kernel")
+    data, graph = torch.zeros(2880, dtype=torch.bfloat16, device=DEVICE), torch.cuda.CUDAGraph()
+    synth.torch.all_reduce(data)
+    with torch.cuda.graph(graph):
+        synth.torch.all_reduce(data)
+    for turn in range(3):
+        data.fill_(rank + turn)
+        graph.replay()
+        assert (data == sum(range(RANKS)) + RANKS * turn).all()
+    assert synth.torch.last_run().algorithm != "torch"
+
+
+def test_the_kernel_runs_on_symmetric_memory_and_in_a_graph(gpu_job):
+    gpu_job(_kernel_in_a_graph)

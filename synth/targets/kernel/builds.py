@@ -38,7 +38,7 @@ def compile_for_device(source: str, defined: Sequence[str], architecture: str) -
     try:
         from cuda.core import Program, ProgramOptions
     except ImportError as error:
-        raise CompilerError("Kernels for GPUs need NVRTC. Install collective-synth[cuda].") from error
+        raise CompilerError("Kernels for GPUs need NVRTC. Install synth with its extra `cuda`.") from error
     options = ProgramOptions(
         name="kernel.cu",
         std="c++17",

@@ -19,7 +19,7 @@ class KernelRuntime(Served):
         try:
             has_nvrtc() or compiler_for("kernel.cpp")
         except CompilerError as error:
-            return [f"No kernel can be built. For GPUs, install collective-synth[cuda]. For CPUs: {error}"]
+            return [f"No kernel can be built. For GPUs, install the extra `cuda`. For CPUs: {error}"]
         return []
 
 
