@@ -69,4 +69,4 @@ def request(seed):
 
 
 if __name__ == "__main__":
-    print(json.dumps([request(seed).plan().time_us for seed in range(int(sys.argv[1]))]))
+    print(json.dumps([round(request(seed).plan().time_us, 3) for seed in range(int(sys.argv[1]))]))

@@ -1,6 +1,7 @@
 """Predicted times of our MSCCL plans: against the bound, and against others' hand-tuned plans."""
 
 import argparse
+import csv
 import os
 from functools import cache
 from pathlib import Path
@@ -20,7 +21,7 @@ SMALLEST, LARGEST = 1 << 10, GIB  # where a plan declares no bound
 HAND_TUNED = {
     "plans/sound/azure_ncv4_*": ("ncv4", "msccl"),
     "plans/sound/azure_ndv4_*": ("ndv4", "msccl"),
-    "measurements/plans/ndv5_*": ("ndv5", "msccl"),
+    "measurements/plans/ndv5_ag*": ("ndv5", "msccl"),
     "plans/sound/rccl_*": ("mi300x", "rccl"),
     "measurements/plans/mi300x_*": ("mi300x", "rccl"),
     "measurements/plans/mi250_*": ("mi250", "rccl"),
@@ -63,6 +64,17 @@ def against_hand_tuned(data):
             yield path.name.removesuffix(".xml.gz"), span, worst, f"{min(ratios):.3f}"
 
 
+def against_measured(data):
+    """The model overprices Azure's allreduce plans, so ours are set against their published times."""
+    cluster = synth.cluster("ndv5")
+    with (data / "measurements" / "h100_ndv5-msccl_1x8_allreduce.csv").open() as rows:
+        for row in csv.DictReader(rows):
+            size_bytes, theirs_us = int(row["size_bytes"]), float(row["time_us"])
+            ours = synth.plan(cluster, "allreduce", size_bytes)._compiled
+            time_us = float(ours.target.price(cluster, ours.program, "graph").time_us(size_bytes))
+            yield format_size(size_bytes), f"{time_us:.2f}", f"{theirs_us:.2f}", f"{time_us / theirs_us:.2f}"
+
+
 def sizes_of(program):
     """Both ends of its range, as far as it can be selected there, and every power of four between."""
     unit = 16 * program.chunks
@@ -90,6 +102,9 @@ def main():
     if data:
         title = "Our predicted time over that of a hand-tuned plan, by the same model"
         print_table(title, ["Their plan", "Sizes", "Worst", "Best"], against_hand_tuned(data))
+        title = "Allreduce on one `ndv5` node, launched from a graph, against Azure's plans as measured"
+        header = ["Size", "Ours, predicted us", "Theirs, measured us", "Ratio"]
+        print_table(title, header, against_measured(data))
 
 
 if __name__ == "__main__":

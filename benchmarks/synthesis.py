@@ -12,6 +12,7 @@ from graphs import random_graph
 from measure import print_table, run_synth
 
 COLLECTIVES = ("allgather", "reducescatter", "allreduce", "alltoall")
+BY_TIME = ("By time: busiest link", "By time: predicted time, as a share")
 COST = ("CPU s", "Peak MB")
 
 # Published or measured by others: ForestColl's optimal algbw in GB/s and its seconds.
@@ -41,28 +42,33 @@ def cost(run):
     return f"{run.cpu_s:.1f}", f"{run.peak_mb:.0f}"
 
 
+def by_time(run, *request):
+    """The same request under `--objective time`: its busiest link, and its time over that of `run`."""
+    quickest = plan(*request, "--objective", "time")
+    return f"{link_share(quickest):.1%}", f"{quickest.json['time_us'] / run.json['time_us']:.3f}"
+
+
 def everyday(folder):
     def row(name, nodes):
         cases = [(collective, size) for collective in COLLECTIVES for size in ("64K", "16M", "1G")]
         options = "--nodes", nodes, "-o", folder / "plan.xml"
-        runs = [plan(name, *case, *options) for _ in range(3) for case in cases]
-        by_case = [[run.cpu_s for run in runs[case :: len(cases)]] for case in range(len(cases))]
-        typical = [statistics.median(seconds) for seconds in by_case]
-        seconds = statistics.median(typical), max(typical), max(run.cpu_s for run in runs)
+        runs = [plan(name, *case, *options) for case in cases]
+        seconds = statistics.median(run.cpu_s for run in runs), max(run.cpu_s for run in runs)
         return name, nodes, *(f"{each:.1f}" for each in seconds), f"{max(run.peak_mb for run in runs):.0f}"
 
     rows = (row(name, 8) for name in ("ndv2", "ndv4", "ndv5", "mi300x"))
-    header = "Machine", "Nodes", "Median plan, CPU s", "Slowest plan", "Slowest single run", "Peak MB"
-    title = "Four collectives at 64 KiB, 16 MiB and 1 GiB, as verified XML, each the median of three runs"
+    header = "Machine", "Nodes", "Median plan, CPU s", "Slowest plan", "Peak MB"
+    title = "Four collectives at 64 KiB, 16 MiB and 1 GiB, as verified XML"
     print_table(title, header, rows)
 
 
 def forestcoll(folder):
     def row(name, nodes, optimum_gbs, seconds):
-        run = plan(name, "allgather", "1G", "--nodes", nodes, "--ideal", "-o", folder / "plan.xml")
+        request = name, "allgather", "1G", "--nodes", nodes, "--ideal"
+        run = plan(*request, "-o", folder / "plan.xml")
         bound_gbs = run.json["size_bytes"] / run.json["point_to_point_bound_us"] / 1e3
         figures = f"{bound_gbs:.3f}", optimum_gbs, f"{link_share(run):.1%}", run.json["steps"]
-        return name, nodes, *figures, *cost(run), seconds
+        return name, nodes, *figures, *cost(run), seconds, *by_time(run, *request)
 
     header = (
         "Machine",
@@ -73,38 +79,32 @@ def forestcoll(folder):
         "Hops",
         *COST,
         "ForestColl s",
+        *BY_TIME,
     )
     print_table("Allgather of 1 GiB, as verified XML", header, (row(*case) for case in FORESTCOLL))
 
 
 def milp(folder):
     def row(peer, name, nodes, collective, share, seconds):
-        run = plan(name, collective, 10**9, "--nodes", nodes, "--ideal", "-o", folder / "plan.xml")
+        request = name, collective, 10**9, "--nodes", nodes, "--ideal"
+        run = plan(*request, "-o", folder / "plan.xml")
         ours = f"{run.json['point_to_point_bound_us']:,.0f}", f"{link_share(run):.1%}", *cost(run)
-        return f"{nodes} x {name}", collective, *ours, peer, f"{share:.1%}", f"{seconds:,}"
+        theirs = peer, f"{share:.1%}", f"{seconds:,}"
+        return f"{nodes} x {name}", collective, *ours, *theirs, *by_time(run, *request)
 
     header = "Cluster", "Collective", "Bound, us", "Busiest link", *COST, "Peer", "Its share", "Its s"
-    print_table("10^9 bytes, as verified XML", header, (row(*case) for case in MILP_PEERS))
+    print_table("10^9 bytes, as verified XML", header + BY_TIME, (row(*case) for case in MILP_PEERS))
 
 
 def irregular(folder):
     graphs = [random_graph(folder, seed) for seed in range(20)]
-    runs = {each: [plan(graph, each, "1G", "--ideal") for graph in graphs] for each in COLLECTIVES}
-    optimum_us = {
-        each: [run.json["point_to_point_bound_us"] / run.json["size_bytes"] for run in runs[each]]
-        for each in runs
-    }
-    optimum_us["allreduce"] = [2 * us for us in optimum_us["allgather"]]
 
     def row(collective):
-        shares = [
-            us * run.json["size_bytes"] / run.json["busiest_link_us"]
-            for us, run in zip(optimum_us[collective], runs[collective], strict=True)
-        ]
-        slowest = max(runs[collective], key=lambda run: run.cpu_s)
+        runs = [plan(graph, collective, "1G", "--ideal") for graph in graphs]
+        shares, slowest = [link_share(run) for run in runs], max(runs, key=lambda run: run.cpu_s)
         return collective, f"{statistics.median(shares):.1%}", f"{min(shares):.1%}", *cost(slowest)
 
-    header = "Collective", "Median of the LP optimum", "Worst", "Most CPU s", "Its peak MB"
+    header = "Collective", "Busiest link, median", "Worst", "Most CPU s", "Its peak MB"
     print_table("20 random graphs of 5 to 16 GPUs, 1 GiB, as verified XML", header, map(row, COLLECTIVES))
 
 

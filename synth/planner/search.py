@@ -24,7 +24,7 @@ from synth.targets.target import Compiled
 Progress = Callable[[str, float | None], None]
 """Told what is going on and, if known, the share of the work that is done."""
 
-ALLOWANCES = (600, 2800, 25_000)
+ALLOWANCES = (600, 2400, 25_000)
 """The work that is done by the end of each effort. Past 64 GPUs, it grows with their square root."""
 
 OBJECTIVES = ("time", "links")

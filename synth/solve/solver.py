@@ -291,7 +291,7 @@ class Solver:
     def _exchanges(self, fits: Fits) -> Iterator[Schedule]:
         hierarchy = self._router.hierarchy
         if (grid := hierarchy.grid()) is not None:
-            yield from exchange_schedules(grid)
+            yield from exchange_schedules(grid, allreduce_splits(grid.shape[1], fits)[:3])
         if self.cluster.levels[-1].name in _FAR_LEVELS and (grid := hierarchy.outer_grid()) is not None:
             for chunks in sorted({grid.shape[2], *allreduce_splits(grid[0].size, fits)[:2]}):
                 if fits(chunks) and chunks * grid.size <= _SPLIT_HOPS:

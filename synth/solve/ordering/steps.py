@@ -61,8 +61,11 @@ class Routing:
         return Schedule(self.name, Collective(kind, self.symmetry.ranks, split, root), moves, self.symmetry)
 
     def exchanged(self, step: Ints) -> Schedule:
-        """An allreduce one hop shorter: the owner and its first receivers all exchange their sums."""
-        plain, hops = self.schedule(Kind.ALLREDUCE, step), self.routes.hops
+        """An allreduce one hop shorter: the owner and its first relays all exchange their sums."""
+        hops = self.routes.hops
+        if (relays := np.isin(np.arange(len(step)), hops.before)).any():
+            step = np.maximum(step, ~relays)
+        plain = self.schedule(Kind.ALLREDUCE, step)
         last, first = int(step.max()), step == 0
         route = np.append(hops.route[first], np.arange(len(self.routes)))
         member = np.append(hops.dst[first], self.routes.origin)

@@ -18,7 +18,7 @@ _MAX_MOVES = 1 << 17
 _MAX_PEERS = 32
 
 
-def exchange_schedules(grid: Ints) -> Iterator[Schedule]:
+def exchange_schedules(grid: Ints, splits: Sequence[int]) -> Iterator[Schedule]:
     """The forms for ranks laid out as `grid[domain, local]`. Not every pair in them need be able to talk."""
     domains, size = grid.shape
     if grid.size <= _MAX_PEERS:
@@ -28,8 +28,8 @@ def exchange_schedules(grid: Ints) -> Iterator[Schedule]:
             continue
         stages = "x".join(map(str, factors))
         yield butterfly(f"exchange-{size}x{stages}", grid.ravel(), [size, *factors])
-        if size > 1:
-            yield _scattered(f"scatter-exchange-{stages}", grid, factors)
+        for chunks in splits if size > 1 else ():
+            yield _scattered(f"scatter-exchange-{stages}", grid, factors, chunks)
 
 
 def outer_exchanges(grid: Ints, chunks: int) -> Iterator[Schedule]:
@@ -64,15 +64,16 @@ def butterfly(name: str, ranks: Ints, factors: Sequence[int]) -> Schedule:
     return Schedule.whole(name, Collective(Kind.ALLREDUCE, len(ranks)), Moves.join(moves))
 
 
-def _scattered(name: str, grid: Ints, factors: Sequence[int]) -> Schedule:
+def _scattered(name: str, grid: Ints, factors: Sequence[int], chunks: int) -> Schedule:
     """Reduce-scatter in each domain, exchange along each rail, allgather in each domain."""
-    other, owner = np.nonzero(~np.eye(grid.shape[1], dtype=bool))
+    owner = np.arange(chunks) * grid.shape[1] // chunks
+    other, chunk = np.nonzero(np.arange(grid.shape[1])[:, None] != owner)
     moves = [
-        Moves.of(0, grid[:, other], grid[:, owner], owner, True),
-        *_exchanges(grid, factors, first_step=1),
-        Moves.of(len(factors) + 1, grid[:, owner], grid[:, other], owner),
+        Moves.of(0, grid[:, other], grid[:, owner[chunk]], chunk, True),
+        *_exchanges(grid[:, owner], factors, first_step=1),
+        Moves.of(len(factors) + 1, grid[:, owner[chunk]], grid[:, other], chunk),
     ]
-    return Schedule.whole(name, Collective(Kind.ALLREDUCE, grid.size, grid.shape[1]), Moves.join(moves))
+    return Schedule.whole(name, Collective(Kind.ALLREDUCE, grid.size, chunks), Moves.join(moves))
 
 
 def _exchanges(grid: Ints, factors: Sequence[int], first_step: int) -> Iterator[Moves]:

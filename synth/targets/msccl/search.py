@@ -38,8 +38,7 @@ _TRIES = 3  # of a start that does not fit, each with half the slices
 def candidates(compiler: Compiler, budget: Budget, near: Compiled | None) -> Iterator[Compiled]:
     search = _Search(compiler, budget)
     if len(compiler.schedule.moves):
-        first, *others = search.starts()
-        for starts in ([first, *search.like(near), others[0]], *([start] for start in others[1:])):
+        for starts in search.starts(near):
             known = len(search.tried)
             for start in starts:
                 yield from search.start_at(start)
@@ -57,6 +56,7 @@ class _Try(NamedTuple):
     blocks: int = 0
     channels: int = 0
     widest: int = 0  # the most chunks of the schedule in one step
+    elements: int = 0  # of the XML, on the busiest rank
 
 
 class _Search:
@@ -79,8 +79,8 @@ class _Search:
     def has_plan(self) -> bool:
         return len(self.tried) > len(self.refusals)
 
-    def starts(self) -> list[Parameters]:
-        """For latency, for a pipeline, for a ring, and without scratch; the likeliest first."""
+    def starts(self, near: Compiled | None) -> list[list[Parameters]]:
+        """For latency, a pipeline, a ring, and without scratch. The best of each group is searched from."""
         room, hops, kind = self.room, self.compiler.schedule.hops, self.collective.kind
         split = max(1, self.collective.split // (self.collective.ranks if kind is Kind.ALLREDUCE else 1))
         protocol, slices = self._scale()
@@ -100,7 +100,10 @@ class _Search:
         ring = replace(lean, sharing=Sharing.RELAYS, lag=0, stages=stages)
         starts = [quick, piped] if slices < 3 and split == 1 else [piped, quick]
         starts.append(replace(lean, stages=4, count=1, slices=slices // 4))
-        return [ring, *starts] if self.compiler.peers < 3 and hops > 1 else [*starts, *[ring] * (hops > 2)]
+        is_ring = self.compiler.peers < 3 and hops > 1
+        starts = [ring, *starts] if is_ring else [*starts, *[ring] * (hops > 2)]
+        likely = 2 if is_ring or slices < 6 else 1
+        return [[*self._like(near), *starts[:likely]], *([start] for start in starts[likely:])]
 
     def _scale(self) -> tuple[Protocol, int]:
         """The protocol that suits the size, and as many slices as balance a pipeline's fill and overhead."""
@@ -119,7 +122,7 @@ class _Search:
             )
         return min(options)[1:]
 
-    def like(self, near: Compiled | None) -> Iterator[Parameters]:
+    def _like(self, near: Compiled | None) -> Iterator[Parameters]:
         """The lowering of another plan, with slices of the same size."""
         if near:
             parameters = msgspec.convert(dict(near.lowering), Parameters)
@@ -159,13 +162,15 @@ class _Search:
 
     def _changes(self, now: Parameters) -> list[Parameters]:
         """Those that gain most come first, since the budget may end."""
-        (_, blocks, channels, count), protocols = self.tried[now], self.compiler.protocols
+        (_, blocks, channels, count, elements), protocols = self.tried[now], self.compiler.protocols
+        finer = now.slices * (2 if 2 * elements - blocks < 1.1 * self.room.limits.elements else 1)
         place, change = protocols.index(now.protocol), partial(replace, now)
         other = change(sharing=Sharing.ALL if now.sharing is Sharing.NONE else Sharing.NONE, lag=now.lag or 1)
+        repacked = change(packed=not now.packed, count=Parameters.count)
         return [
-            change(slices=now.slices * 2),
+            change(slices=finer),
             change(slices=now.slices // 2),
-            change(packed=not now.packed, count=Parameters.count),
+            repacked if now.slices < 8 else now,
             other,
             change(count=count // 2) if count > 1 else now,
             change(protocol=protocols[min(place + 1, len(protocols) - 1)]),
@@ -180,9 +185,10 @@ class _Search:
             change(stages=now.stages // 2),
             change(blocks=self.room.blocks),
             change(count=now.count * 4),
+            repacked,
             change(buffered=not now.buffered),
             change(far_lanes=2 if now.far_lanes > 2 else Parameters.far_lanes) if channels > 2 else now,
-            replace(other, helpers=other.sharing is Sharing.NONE, slices=now.slices * 2),
+            replace(other, helpers=other.sharing is Sharing.NONE, slices=finer),
             change(taper=6),
             change(taper=2),
             change(blocks=blocks * 7 // 8),
@@ -204,12 +210,10 @@ class _Search:
             except LimitError as refusal:
                 self.refusals.append(refusal.with_traceback(None))
                 return
-            count = int(
-                made.program.steps.count.max(initial=1) // (parameters.parts * parameters.thickness.max())
-            )
-            self.tried[parameters] = _Try(
-                made.time_us(self.room.call.size_bytes), made.blocks, made.channels, count
-            )
+            program, time_us = made.program, made.time_us(self.room.call.size_bytes)
+            widest = program.steps.count.max(initial=1) // (parameters.parts * parameters.thickness.max())
+            elements = np.bincount(program.blocks.rank[program.steps.block]).max(initial=0) + made.blocks
+            self.tried[parameters] = _Try(time_us, made.blocks, made.channels, int(widest), int(elements))
             yield made
 
     def _valid(self, wanted: Parameters) -> Parameters:
