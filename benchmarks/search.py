@@ -89,7 +89,7 @@ def templates(pool):
 
 
 if __name__ == "__main__":
-    sections = {each.__name__: each for each in (templates, promises)}
+    sections = {each.__name__: each for each in (promises, templates)}
     with tempfile.TemporaryDirectory() as cache, ProcessPoolExecutor(2) as workers:
         os.environ["SYNTH_CACHE_DIR"] = cache
         for section in sys.argv[1:] or sections:

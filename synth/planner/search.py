@@ -25,14 +25,15 @@ Progress = Callable[[str, float | None], None]
 """Told what is going on and, if known, the share of the work that is done."""
 
 ALLOWANCES = (600, 2400, 25_000)
-"""The work that is done by the end of each effort. Past 64 GPUs, it grows with their square root."""
+"""The work that is done by the end of each effort. Past 64 GPUs, it grows with their fourth root."""
 
 OBJECTIVES = ("time", "links")
 
-_SOLVER_SHARE = 0.4  # of an allowance, while there are lowerings to try
+_SOLVER_SHARE = {"time": 0.4, "links": 0.7}  # of an allowance, while there are lowerings to try
 _THOROUGH = 10  # the last allowance also runs a solver that may work so much harder
 _BYTES_DOMINATE = 0.85  # of the price on links alone
 _EQUALLY_LIGHT = 1.015
+_LITTLE_LEFT, _PATIENCE = 1.045, 0.15  # so near the links' time, stop after this share of work without a gain
 _GAIN = 0.998  # a try gains if it brings the time under this share
 _NEAR = 1.1  # a schedule that cannot hope for this multiple of the best time gets no more tries
 
@@ -91,6 +92,7 @@ class Search:
     progress: Progress = lambda _what, _share: None
     under_us: float = math.inf  # slower plans are of no use
     entrants: dict[object, _Entrant] = field(default_factory=dict)
+    _idle_work: float = 0.0  # on lowerings, since the best plan last gained
 
     def run(self, given: Iterable[Schedule] | None = None) -> Iterator[Compiled]:
         """Each lowering that it tries, of the solver's schedules or of the `given` ones."""
@@ -107,7 +109,7 @@ class Search:
             return with_switched(solver.cluster, found) if target.switches else found
 
         coming = solved_by(solver) if given is None else iter(given)
-        scale, more = math.sqrt(min(max(solver.cluster.ranks, 64), 1024) / 64), True
+        scale, more = (min(max(solver.cluster.ranks, 64), 1024) / 64) ** 0.25, True
         allowances = [work * scale for work in ALLOWANCES[: 1 + EFFORTS.index(parse_effort(self.effort))]]
         self.progress("Routing", None)
         for level, allowance in enumerate(allowances):
@@ -115,8 +117,10 @@ class Search:
                 thorough = replace(solver, thoroughness=_THOROUGH)
                 coming, more = chain(coming, solved_by(thorough)), True
             while not self._has_answer or budget.lasts(start + allowance):
-                entrant, before = self._next(start + allowance - budget.spent), budget.spent
-                if more and (entrant is None or (solved < _SOLVER_SHARE * allowance and budget.lasts())):
+                entrant, before = self._next(start + allowance - budget.spent, allowance), budget.spent
+                if more and (
+                    entrant is None or (solved < _SOLVER_SHARE[self.objective] * allowance and budget.lasts())
+                ):
                     if more := (schedule := next(coming, None)) is not None:
                         self._enter(schedule)
                     solved += budget.spent - before
@@ -195,12 +199,15 @@ class Search:
             )
         return self.entrants[key]
 
-    def _next(self, work: float) -> _Entrant | None:
+    def _next(self, work: float, allowance: float) -> _Entrant | None:
         """The one that may yet become quickest, among those whose next try the work would cover."""
         standing = self._eligible(each for each in self.entrants.values() if not each.refusal)
         leader = min(standing, key=lambda each: (each.time_us, each.links_us), default=None)
         if leader is None or leader.best is None:
             return leader if leader and leader.links_us < self.under_us else None
+        is_near = leader.time_us < _LITTLE_LEFT * min(each.links_us for each in standing)
+        if is_near and self._idle_work > _PATIENCE * allowance:
+            return None
         begun = [each.schedule.algorithm for each in standing if each.tries]
         to_beat_us, usual_work = min(leader.time_us, self.under_us), leader.work / max(leader.tries, 1)
         hopes_us = {
@@ -225,8 +232,11 @@ class Search:
             compiled, entrant.refusal = None, None if entrant.best else refusal.with_traceback(None)
         entrant.tries, entrant.work = entrant.tries + 1, entrant.work + solver.budget.spent - before
         entrant.ended = compiled is None
+        self._idle_work += solver.budget.spent - before
         if compiled:
             time_us = compiled.time_us(self.call.size_bytes)
+            if leader is None or time_us < _GAIN * leader.time_us:
+                self._idle_work = 0.0
             entrant.stale = 0 if time_us < _GAIN * entrant.time_us else entrant.stale + 1
             if time_us < entrant.time_us:
                 entrant.best, entrant.time_us = compiled, time_us
