@@ -1,6 +1,7 @@
 """What the search promises, over seeded requests; and the solver without templates. All times are predicted.
 
-released_times.json is what `_requests.py 200` prints under release 32f4f6e. Each broken promise goes to stderr.
+released_times.json is what `_requests.py 200` prints under release 32f4f6e.
+Each broken promise goes to stderr.
 """
 
 import json

@@ -116,14 +116,10 @@ def plan(
     solver = Solver(machine, kind, root, limits, Budget(time_limit), templates)
     with solver.budget.on_interrupt():
         found = _searched(Search(solver, call, parse_effort(effort), objective, progress), algorithm)
-    alike: dict[str, Any] = {
-        "target": call.target,
-        "dtype": dtype,
-        "in_place": in_place,
-        "protocol": protocol,
-    }
+    alike: dict[str, Any] = {"target": call.target, "dtype": dtype, "in_place": in_place}
     alike |= {"root": root if kind.rooted else None, "sketch": sketch, "max_scratch": max_scratch}
-    alike |= {"objective": objective, "templates": templates, "launch": launch, "registered": registered}
+    alike |= {"protocol": protocol, "objective": objective, "templates": templates}
+    alike |= {"launch": launch, "registered": registered}
     replan = partial(plan, machine, kind, effort="low", **alike)
     may_search = algorithm is None and time_limit is None and not found.stopped
     return replace(found, _advise=partial(plan_advice, machine, call, root, replan if may_search else None))

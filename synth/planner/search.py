@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain
 
 from synth.costmodel.links import analyse_schedule, busiest_link
@@ -33,7 +34,8 @@ _SOLVER_SHARE = {"time": 0.4, "links": 0.7}  # of an allowance, while there are 
 _THOROUGH = 10  # the last allowance also runs a solver that may work so much harder
 _BYTES_DOMINATE = 0.85  # of the price on links alone
 _EQUALLY_LIGHT = 1.015
-_LITTLE_LEFT, _PATIENCE = 1.045, 0.15  # so near the links' time, stop after this share of work without a gain
+_LITTLE_LEFT = 1.045  # times the best price on links alone
+_PATIENCE = 0.15  # of an allowance: so long may a plan with little left to gain go without gaining
 _GAIN = 0.998  # a try gains if it brings the time under this share
 _NEAR = 1.1  # a schedule that cannot hope for this multiple of the best time gets no more tries
 
@@ -98,14 +100,10 @@ class Search:
         """Each lowering that it tries, of the solver's schedules or of the `given` ones."""
         solver, call, budget = self.solver, self.call, self.solver.budget
         target, start, solved = target_for(call.target), budget.spent, 0.0
-        question = (
-            call.size_bytes,
-            lambda chunks: target.fits(chunks, call),
-            target.max_peers(solver.cluster, call),
-        )
+        fits, max_peers = partial(target.fits, call=call), target.max_peers(solver.cluster, call)
 
         def solved_by(solver: Solver) -> Iterator[Schedule]:
-            found = solver.schedules(*question)
+            found = solver.schedules(call.size_bytes, fits, max_peers)
             return with_switched(solver.cluster, found) if target.switches else found
 
         coming = solved_by(solver) if given is None else iter(given)
@@ -118,21 +116,19 @@ class Search:
                 coming, more = chain(coming, solved_by(thorough)), True
             while not self._has_answer or budget.lasts(start + allowance):
                 entrant, before = self._next(start + allowance - budget.spent, allowance), budget.spent
-                if more and (
-                    entrant is None or (solved < _SOLVER_SHARE[self.objective] * allowance and budget.lasts())
-                ):
+                is_solvers_turn = solved < _SOLVER_SHARE[self.objective] * allowance
+                if more and (entrant is None or (is_solvers_turn and budget.lasts())):
                     if more := (schedule := next(coming, None)) is not None:
                         self._enter(schedule)
                     solved += budget.spent - before
                 elif entrant:
-                    self.progress(
-                        f"Lowering {entrant.schedule.algorithm}", min(1, (before - start) / allowances[-1])
-                    )
+                    done = min(1, (before - start) / allowances[-1])
+                    self.progress(f"Lowering {entrant.schedule.algorithm}", done)
                     yield from self._try(entrant)
                 else:
                     break
         if given is None and not self._has_answer:
-            for schedule in solver.fallback(question[1]):
+            for schedule in solver.fallback(fits):
                 yield from self.run([schedule])
 
     def add(self, compiled: Compiled) -> None:

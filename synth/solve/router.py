@@ -86,12 +86,8 @@ class Router:
     def has_lp(self) -> bool:
         """Not where a round would take too long to be of use. The LP then only mixes the warm starts."""
         network = self.network
-        if (
-            self.templates
-            and network.members is None
-            and self.hierarchy.domains > 1
-            and network.ranks > _FLAT_RANKS
-        ):
+        is_composed = self.templates and network.members is None and self.hierarchy.domains > 1
+        if is_composed and network.ranks > _FLAT_RANKS:
             return False
         return pricing_work(network, self.demand) <= _LP_WORK * self.thoroughness / 8
 
@@ -143,11 +139,8 @@ class Router:
         if badness(counts) < badness(hint):
             yield (solution := solution_of(counts))
         is_small = len(solution.routing.routes.hops.src) <= _MAX_REBALANCED_HOPS
-        if (
-            is_small
-            and self.network.resources <= _MAX_RESOURCES
-            and not goal.is_met(solution, packing.busiest_us)
-        ):
+        is_small &= self.network.resources <= _MAX_RESOURCES
+        if is_small and not goal.is_met(solution, packing.busiest_us):
             yield self.rebalanced(solution, packing.busiest_us, goal)
 
     @cached_property

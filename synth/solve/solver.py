@@ -234,10 +234,8 @@ class Solver:
         """Of the cluster as it is, and those of the healthy one, repaired."""
         streams = [self._solutions_of(self._router, goal)] if self._solves_directly else []
         if self._relaxed is not self._router:
-            healthy, until = (
-                self._solutions_of(self._relaxed, goal),
-                self.budget.spent + _HEALTHY_WORK * self.thoroughness,
-            )
+            healthy = self._solutions_of(self._relaxed, goal)
+            until = self.budget.spent + _HEALTHY_WORK * self.thoroughness
             found = [next(healthy), *takewhile(lambda _: self.budget.lasts(until), healthy)]
             families = {each.routing.name: None for each in sorted(_distinct(found), key=goal.badness)}
             ranked = [

@@ -56,10 +56,8 @@ class _ChoiceModel:
     def _pay_for_the_busiest_resource(self, chunk_bytes: float) -> None:
         linear, loads = self.linear, self.pool.loads.tocsc()
         units = (loads[:, distinct_columns(loads)] * (chunk_bytes * self.units_per_us)).rint().tocoo()
-        busiest, rows = (
-            linear.variables(max(1, units.sum() * self.split)),
-            linear.rows(units.shape[1:], high=0),
-        )
+        busiest = linear.variables(max(1, units.sum() * self.split))
+        rows = linear.rows(units.shape[1:], high=0)
         linear.add(rows[units.col], self.chunks[units.row], units.data)
         linear.add(rows, busiest, -1)
         linear.hint(busiest, (self.hint @ units.tocsr()).max())

@@ -12,7 +12,6 @@ from synth.shifts import Shifts
 from synth.solve.ordering.steps import Routing, route_hashes
 from synth.solve.router import Goal, Router, Solution
 from synth.solve.routing.demand import Fits, allreduce_splits
-from synth.solve.routing.network import Network
 from synth.solve.routing.routes import Routes
 from synth.solve.templates.hierarchy import Hierarchy
 
@@ -29,14 +28,8 @@ def for_allreduce(
 
     A small message is also dealt out to one chunk, and to one for each rail: fewer chunks, fewer messages.
     """
-    cluster, ranks, rails = (
-        router.network.cluster,
-        router.network.ranks,
-        int(router.hierarchy.domain_size.max()),
-    )
-    whole = replace(
-        router, network=Network(cluster, Shifts.trivial(ranks), router.network.allows, both_ways=True)
-    )
+    network, ranks, rails = router.network, router.network.ranks, int(router.hierarchy.domain_size.max())
+    whole = replace(router, network=replace(network, symmetry=Shifts.trivial(ranks)))
     goal, best_us, few = replace(goal, share_bytes=goal.share_bytes * ranks), np.inf, set()
     if any_split and goal.share_bytes <= _SMALL_BYTES:
         few = {1, max(filter(fits, range(1, rails + 1))), next(filter(fits, range(rails, 2 * rails)), 1)}

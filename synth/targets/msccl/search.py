@@ -1,6 +1,6 @@
 """Which lowerings of a schedule to try: a few plausible starts, and a local search from each.
 
-Nothing here predicts a time. Every lowering is made, and the cost model prices it.
+An estimate only chooses where to start. Every lowering is made, and the cost model prices it.
 """
 
 from __future__ import annotations
@@ -88,10 +88,8 @@ class _Search:
         lean = Parameters(protocol, slices, room.blocks, lag=3)
         plain = replace(lean, buffered=True, parts=4 if is_small and self.operands > 2 else 1)
         plain = replace(plain, packed=is_small and (split == 1 or kind is Kind.ALLTOALL))
-        quick, piped = (
-            replace(plain, sharing=Sharing.ALL, helpers=False),
-            replace(plain, blocks=room.blocks * 5 // 8),
-        )
+        quick = replace(plain, sharing=Sharing.ALL, helpers=False)
+        piped = replace(plain, blocks=room.blocks * 5 // 8)
         if split > 1 and not plain.packed:
             piped = replace(plain, count=1, slices=round(slices / split**0.5), lag=1, paced=True)
         elif kind is Kind.ALLREDUCE and not is_small:
@@ -117,9 +115,8 @@ class _Search:
             slices = max(1, min(math.sqrt(send_us / slice_us), room.limits.elements / 3 / compiler.transfers))
             time_us = max(wire_us / rates.efficiency, send_us * 2 * compiler.transfers / room.blocks)
             time_us += compiler.schedule.hops * (rates.transfer_us + send_us / slices) + slices * slice_us
-            options.append(
-                (time_us + bool(self.far_transfers) * rates.hop_us[LinkKind.NETWORK], protocol, round(slices))
-            )
+            time_us += bool(self.far_transfers) * rates.hop_us[LinkKind.NETWORK]
+            options.append((time_us, protocol, round(slices)))
         return min(options)[1:]
 
     def _like(self, near: Compiled | None) -> Iterator[Parameters]:
@@ -132,13 +129,8 @@ class _Search:
     def fallbacks(self) -> Iterator[Parameters]:
         """Those with the fewest steps, blocks or scratch."""
         protocols = self.compiler.protocols
-        plain = Parameters(
-            protocols[-1],
-            16 if self.collective.ranks == 1 else 1,
-            self.room.blocks,
-            sharing=Sharing.ALL,
-            helpers=False,
-        )
+        slices = 16 if self.collective.ranks == 1 else 1
+        plain = Parameters(protocols[-1], slices, self.room.blocks, sharing=Sharing.ALL, helpers=False)
         yield from (plain, replace(plain, sharing=Sharing.NONE), replace(plain, count=1))
         yield replace(plain, count=1, sharing=Sharing.RELAYS, lag=0)
         yield replace(plain, count=FIFO_DEPTH[protocols[0]], protocol=protocols[0])
