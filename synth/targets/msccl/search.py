@@ -100,8 +100,10 @@ class _Search:
         starts.append(replace(lean, stages=4, count=1, slices=slices // 4))
         is_ring = self.compiler.peers < 3 and hops > 1
         starts = [ring, *starts] if is_ring else [*starts, *[ring] * (hops > 2)]
-        likely = 2 if is_ring or slices < 6 else 1
-        return [[*self._like(near), *starts[:likely]], *([start] for start in starts[likely:])]
+        first, second, *others = starts
+        if is_ring or slices < 6:
+            return [[first, *self._like(near), second], *([start] for start in others)]
+        return [[*self._like(near), first], *([start] for start in (second, *others))]
 
     def _scale(self) -> tuple[Protocol, int]:
         """The protocol that suits the size, and as many slices as balance a pipeline's fill and overhead."""
