@@ -19,7 +19,7 @@ from synth.targets.registry import runtime_for
 from synth.targets.runtime import Runtime
 from synth.topology import catalogue
 from synth.tuning import contents, folders
-from synth.tuning.cache import users_cache
+from synth.tuning.cache import compiled_folder
 from synth.tuning.choices import read_choices
 
 
@@ -42,6 +42,8 @@ class _Listing(msgspec.Struct):
     rows: list[_Row]
     cluster: str = ""
     settings: dict[str, str] = {}  # further variables that its times rest on
+    warnings: list[str] = []  # about its plans
+    checksums: dict[str, str] = {}  # of the texts that the runtime reads besides plans
 
 
 @dataclass(frozen=True)
@@ -76,18 +78,21 @@ class StoredBundle:
         folder, runtime, listing = self.folder, self.runtime, self.listing
         runtime.check_folder(folder)
         plans = [row.file for row in listing.rows if row.file]
-        if damaged := [plan for plan in plans if not folders.is_own_plan(folder / plan)]:
+        damaged = [plan for plan in plans if not folders.is_own_plan(folder / plan)]
+        damaged += [
+            name for name, known in listing.checksums.items() if folders.checksum(folder / name) != known
+        ]
+        if damaged:
             raise InputError(f"{folder / damaged[0]} is missing or altered. Write the bundle again.")
         table = self._table(_Row(Kind.ALLREDUCE))
         env, withheld = contents.variables(runtime, table, folder, plans, os.environ)
         caveats = runtime.caveats([self._table(row) for row in listing.rows if row.file])
-        warnings = [*self._unsafe_protocols(), *withheld, *caveats]
+        warnings = [*self._unsafe_protocols(), *listing.warnings, *withheld, *caveats]
         if any(
             not (folder / name).exists() for name in runtime.file_names
         ):  # the first release compiled nothing
             built = {
-                str(folder / name): str(path)
-                for name, path in runtime.libraries(users_cache().folder / "compiled").items()
+                str(folder / name): str(path) for name, path in runtime.libraries(compiled_folder()).items()
             }
             env = {name: built.get(value, value) for name, value in env.items()}
         for path in (

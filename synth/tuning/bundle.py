@@ -101,7 +101,9 @@ def tune(
             contents.add_files(draft, each, model, for_tuner)
         for name, content in libraries.items():
             draft.add(name, content)
-        contents.add_table(draft, tables[0], rows, cluster=model.name, check=check)
+        checksums = {name: draft.checksums[name] for name in runtime.files(model, for_tuner)}
+        notes = {"check": check, "warnings": of_plans, "checksums": checksums}
+        contents.add_table(draft, tables[0], rows, cluster=model.name, **notes)
         draft.publish(own_files(folder))
     warnings += [*of_plans, *withheld, *runtime.caveats(tables)]
     warnings += contents.tuner_warnings(runtime, model, for_tuner) if runtime is stock else []

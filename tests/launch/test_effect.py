@@ -128,7 +128,7 @@ def test_a_bundle_is_launched_from_wherever_it_lies(run, launched, tmp_path, tar
     if target == "nccl":  # as the first release wrote it
         Path(variables[variable]).unlink()
         assert Path(launched(run, folder)[1][variable]).is_file()
-        (folder / "nccl_tuner.conf").unlink()
+        (folder / "nccl_tuner.conf").write_text("# cut short")
     else:
         next((folder / "plans").iterdir()).write_text("<algo/>")
     assert "Write the bundle again" in launched(run, folder)[0]
@@ -140,6 +140,9 @@ def test_a_bundle_draws_its_runtimes_warnings_and_one_for_an_unsafe_protocol(run
     said = launched(run, folder)[0]
     assert "unloads all of Azure's plans" in said and "corrupt" not in said and "cannot run" not in said
     listing = json.loads((folder / "table.json").read_text())
+    (folder / "table.json").write_text(json.dumps(listing | {"warnings": ["Of one plan."]}))
+    assert "Warning: Of one plan." in launched(run, folder)[0]
+    del listing["warnings"], listing["checksums"]
     (folder / "table.json").write_text(json.dumps(listing | {"cluster": "p4d"}))  # as the first release did
     assert "uses LL, and it can corrupt data across the network of p4d" in launched(run, folder)[0]
 
