@@ -41,7 +41,18 @@ def _mesh(gpu: str, gpus: int, rate: str, kind: str) -> Node:
 _NODES: dict[str, str | Node] = {
     "A100-SXM.*direct NVLink": _mesh("a100", 4, "100 GB/s", "nvlink"),
     "GH200": _mesh("h200", 4, "150 GB/s", "nvlink"),
-    "MI355X": _mesh("mi355x", 8, "76.8 GB/s", "xgmi"),
+    "MI355X": "mi355x",
+    "MI325X": "mi325x",
+    "L40S": "l40s",
+    "RTX PRO 6000": "rtx-pro-6000",
+    "H800": "h800",
+    r"\bH20\b": "h20",
+    r"\bp5en\b": "p5en",
+    "p6-b200": "p6-b200",
+    "p6-b300": "p6-b300",
+    "a4-high": "a4",
+    "GB300": "gb300",
+    "B300": "dgx-b300",
     r"MI250\b": "mi250",
     "MI300X": "mi300x",
     r"\bp4de?\b": "p4d",
@@ -61,7 +72,7 @@ _NODES: dict[str, str | Node] = {
 }
 
 # Scored like the others, but no evidence about the constants. docs/cost-model.md gives the reasons.
-_NOT_FITTED = ("h100_ndv5-msccl_1x8_allreduce.csv", "h100_dgx_2x8_allreduce.csv")
+_NOT_FITTED = ("h100_ndv5-msccl_1x8_allreduce", "h100_dgx_2x8_allreduce", "l40s_aiconfigurator")
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,13 +92,14 @@ class Published:
 
 
 def read_published(folder: Path) -> tuple[list[Published], list[tuple[str, str]]]:
-    """The sweeps that `index.csv` lists, and the files that cannot be predicted, each with the reason."""
+    """The sweeps that `index.csv` lists, here and in `more/`, and the files that cannot be predicted."""
     published, skipped = [], []
-    for entry in _rows(folder / "index.csv"):
-        try:
-            published.append(_published(folder, entry))
-        except (SynthError, ValueError) as error:
-            skipped.append((entry["file"], str(error)))
+    for index in filter(Path.is_file, (folder / "index.csv", folder / "more" / "index.csv")):
+        for entry in _rows(index):
+            try:
+                published.append(_published(index.parent, entry))
+            except (SynthError, ValueError) as error:
+                skipped.append((entry["file"], str(error)))
     return published, skipped
 
 
@@ -109,7 +121,7 @@ def _published(folder: Path, entry: dict[str, str]) -> Published:
         predict_us = _by_plans(at_start(cluster), paths, sizes, launch)
     else:
         predict_us = _by_stock(at_start(cluster), kind, entry, sizes, launch)
-    trust = 0 if entry["file"] in _NOT_FITTED else 2 if entry["plan"] else 1
+    trust = 0 if entry["file"].startswith(_NOT_FITTED) else 2 if entry["plan"] else 1
     return Published(
         Path(entry["file"]).stem,
         entry["source"].partition(" ")[0],
@@ -180,7 +192,7 @@ def _with_other_nics(node: Node, entry: dict[str, str]) -> Node | None:
     as_many = nics == node.nics or nics * node.gpus == node.nics * int(entry["gpus_per_node"])
     if as_many and (node.network, node.nic_bandwidth) == (network, rate):
         return None
-    return replace(node, network=network, nics=nics, nic_bandwidth=rate)
+    return replace(node, network=network, nics=nics, nic_bandwidth=rate, nic_names=(), nic_aliases=())
 
 
 def _by_stock(

@@ -35,7 +35,7 @@ def left_out(published, factors, logs, together):
         others = [each.sweep for each in published if together(each) != group]
         # A factor that only this group bears on goes back to 1 at once; the fit moves the rest.
         start = logs * [any(s in factor.sweeps and s.weights.any() for s in others) for factor in factors]
-        refitted = fit(others, factors, start, reuse=0.1)[0]
+        refitted = fit(others, factors, start, reuse=0.25)[0]
         for held in (each for each in published if together(each) == group):
             ratios[held] = held.ratios(values_of(held.sweep, factors, refitted))
     return ratios
@@ -121,7 +121,7 @@ def main():
         print_table("Skipped", ["Sweep", "Why"], skipped)
     if not published:
         parser.error(f"{folder} has no sweep that can be predicted")
-    factors = factors_for([each.sweep for each in published])
+    factors = factors_for({each.sweep: each.site for each in published})
     logs, jacobian = fit([each.sweep for each in published], list(factors.values()), reuse=0.03)
     if arguments.write:
         ship(factors, logs, jacobian)

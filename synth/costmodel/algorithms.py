@@ -89,9 +89,14 @@ class Run:
     def message_us(self) -> float:
         return float(message_us(self.cluster, self.queue_pairs)[LinkKind.NETWORK])
 
-    def fill_us(self, channel_bytes: Floats, near_hops: int, far_hops: int) -> Floats:
+    def crossing_us_per_byte(self, channels: Floats) -> Floats:
+        """Of one slice's way to the next domain. A rail's channels start together, and so take turns."""
+        turns = np.maximum(channels / self.outline.rails, 1)
+        return self.block_us_per_byte + turns * self.rail_us_per_byte
+
+    def fill_us(self, channels: Floats, near_hops: int, far_hops: int) -> Floats:
         """The first slice's way through a pipeline. Slices shrink until there are two for each hop."""
-        least_bytes = _CHANNEL_BYTES[self.rates.protocol]
+        least_bytes, channel_bytes = _CHANNEL_BYTES[self.rates.protocol], KNOT_BYTES / channels
         wanted_bytes = np.maximum(channel_bytes / max(2 * (near_hops + far_hops), 1), least_bytes)
         slot_bytes = np.minimum(
             np.minimum(wanted_bytes, channel_bytes), min(_SLOT_BYTES, self.rates.payload_bytes)
@@ -102,7 +107,7 @@ class Run:
             * (slot_bytes if simple else np.minimum(slot_bytes, least_bytes))
             * self.block_us_per_byte
         )
-        far_us = far_hops * slot_bytes * (self.block_us_per_byte + self.rail_us_per_byte)
+        far_us = far_hops * slot_bytes * self.crossing_us_per_byte(channels)
         time_us: Floats = near_us + far_us
         return time_us
 
@@ -159,7 +164,7 @@ def _tree(run: Run, kind: Kind) -> _Parts:
 def _pipeline(run: Run, near_hops: int, far_hops: int, longest_hops: int, volumes: tuple[int, int]) -> _Parts:
     channels = run.channels()
     first_us = run.latency_us(near_hops, far_hops, longest_hops)
-    fill_us = first_us + run.fill_us(KNOT_BYTES / channels, max(near_hops - 1, 0), far_hops)
+    fill_us = first_us + run.fill_us(channels, max(near_hops - 1, 0), far_hops)
     return {
         "scale-up links": fill_us + run.near_us(volumes[0]),
         "network": fill_us + run.far_us(volumes[1], channels, volumes[1]),
@@ -172,7 +177,7 @@ def _nvls(run: Run, kind: Kind) -> _Parts:
     outline, channels, constant = run.outline, run.channels(), run.cluster.constant
     far_hops = 2 * math.floor(math.log2(outline.domains))
     first_us = constant("nccl.nvls_us") + run.latency_us(0, far_hops, 2)
-    fill_us = first_us + run.fill_us(KNOT_BYTES / channels, _NVLS_HOPS, far_hops)
+    fill_us = first_us + run.fill_us(channels, _NVLS_HOPS, far_hops)
     volume = 1 + 1 / outline.per_domain if kind is Kind.ALLREDUCE else 1
     switch_us = (
         volume * KNOT_BYTES * US_PER_BYTE_AT_1_GBS / (outline.near_gbs * constant("nccl.nvls_efficiency"))
@@ -204,16 +209,18 @@ def _p2p(run: Run, kind: Kind) -> _Parts:
         piece_bytes / max(most / outline.ranks, 1), _NETWORK_SLOT_BYTES if is_far else _SLOT_BYTES
     )
     first_us = run.latency_us(outline.per_domain > 1, is_far, 1) + rates.transfer_us
+    first_us += run.cluster.constant("nccl.p2p_us")
     fill_us = first_us + slot_bytes * (rates.copy_us_per_byte + is_far * rates.send_us_per_byte)
 
     pieces = (outline.ranks - outline.per_domain) * (1 if kind.rooted else outline.per_domain / outline.rails)
     batch = min(outline.per_domain, _PXN_BATCH) if outline.rails > 1 and not kind.rooted else 1
     batched = (1 + (batch - 1) * run.cluster.constant("nccl.batch_share")) / batch
     messages_us = pieces * np.maximum(batched, piece_bytes / rates.payload_bytes) * run.message_us
+    near_us = KNOT_BYTES * run.us_per_byte(outline.near_kind) / near_gbs
     wire_us = KNOT_BYTES * run.us_per_byte(LinkKind.NETWORK) / far_gbs
     window_bytes = min(FIFO_DEPTH[rates.protocol] * rates.payload_bytes, outline.window_bytes)
     return {
-        "scale-up links": fill_us + KNOT_BYTES * run.us_per_byte(outline.near_kind) / near_gbs,
+        "scale-up links": fill_us + near_us / run.cluster.constant("nccl.p2p_share"),
         "network": fill_us + messages_us + wire_us,
         "bytes in flight": fill_us + (piece_bytes / window_bytes - 1) * outline.round_trip_us,
         "thread blocks": fill_us + (KNOT_BYTES - piece_bytes) / most * rates.send_us_per_byte,

@@ -26,7 +26,10 @@ _TREE_SHARE = (
 )
 
 _NEAR_SHARE, _FAR_SHARE = 0.8, 0.96  # of the data sheet's rate, as its topology search counts links
-_NVLS_SHARE = 0.8
+_P2P_LL_BYTES = 16 << 10
+
+# By generation: the fastest channel that its search tries for NVLS, and the share of that which it expects.
+_NVLS = {"hopper": (60.0, 0.85), "blackwell": (90.0, 0.74)}
 
 
 def expected_us(
@@ -34,6 +37,8 @@ def expected_us(
 ) -> Floats:
     """The time that NCCL expects; it runs the pair with the least."""
     column = list(Protocol).index(protocol)
+    if algorithm == "p2p":  # a threshold, not a model
+        return np.where((sizes / outline.ranks <= _P2P_LL_BYTES) == (protocol is Protocol.LL), 0.0, 1.0)
     if algorithm == "ring":
         return _ring_us(cluster, outline, kind, column, sizes)
     if algorithm == "tree":
@@ -41,7 +46,10 @@ def expected_us(
     depth = math.floor(math.log2(outline.domains))
     if algorithm == "pat":
         return 8 + depth * 14 / 3.5 + 2.8 * outline.ranks + sizes / (750 * _ring_gbs(outline))
-    bus_gbs = outline.near_gbs * _NEAR_SHARE * _NVLS_SHARE * (1 - 1 / outline.per_domain)
+    # Each GPU heads one channel, and its links carry all channels once and its own twice.
+    fastest_gbs, share = _NVLS.get(cluster.gpu.generation, _NVLS["blackwell"])
+    channel_gbs = min(outline.near_gbs * _NEAR_SHARE / (outline.per_domain + 1), fastest_gbs)
+    bus_gbs = channel_gbs * share * (outline.per_domain - 1)
     if kind is not Kind.ALLREDUCE:
         return 25 + sizes / (1000 * bus_gbs * (1 - 1 / outline.per_domain))
     bus_gbs = min(2 * bus_gbs, outline.nics_gbs * _FAR_SHARE * (2 if outline.domains == 2 else 1))

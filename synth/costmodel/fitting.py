@@ -47,6 +47,7 @@ class Factor:
     name: str
     sweeps: frozenset[Sweep]
     spread: float  # of its logarithm, before any data
+    power: Callable[[Cluster], float] = lambda _: 1.0  # to which it is raised on each cluster
 
 
 def values_of(sweep: Sweep, factors: Sequence[Factor], logs: Floats) -> dict[str, float]:
@@ -54,7 +55,8 @@ def values_of(sweep: Sweep, factors: Sequence[Factor], logs: Floats) -> dict[str
     values: dict[str, float] = {}
     for factor, log in zip(factors, logs.tolist(), strict=True):
         if sweep in factor.sweeps:
-            values[factor.name] = values.get(factor.name, sweep.cluster.constant(factor.name)) * math.exp(log)
+            before = values.get(factor.name, sweep.cluster.constant(factor.name))
+            values[factor.name] = before * math.exp(log * factor.power(sweep.cluster))
     return {name: bounded(name, value) for name, value in values.items()}
 
 
@@ -99,5 +101,7 @@ def _slopes(sweep: Sweep, factors: Sequence[Factor], logs: Floats, reuse: float)
     jacobian = np.zeros((len(errors), len(factors)))
     for column, factor in enumerate(factors):
         if sweep in factor.sweeps:
-            jacobian[:, column] = sweep.slope(values, errors, factor.name, reuse)
+            jacobian[:, column] = sweep.slope(values, errors, factor.name, reuse) * factor.power(
+                sweep.cluster
+            )
     return (sweep.weights * _softened(errors)[1])[:, None] * jacobian

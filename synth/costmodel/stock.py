@@ -46,6 +46,7 @@ class Stock:
         for algorithm, protocol in (self.pairs[pick] for pick in np.unique(picks)):
             names += kernel_constants(protocol, launch)
             names += ["nccl.nvls_us", "nccl.nvls_efficiency"] if algorithm.startswith("nvls") else []
+            names += ["nccl.p2p_us", "nccl.p2p_share"] if algorithm == "p2p" else []
             names += ["nccl.batch_share"] if algorithm == "p2p" and self.outline.domains > 1 else []
         return Curve(launch_us(cluster, launch), picked, assumed_among(cluster, names))
 
@@ -89,11 +90,13 @@ def stock(
     if not cluster.constant("ll128.safe") or outline.near_kind == LinkKind.PCIE:
         unsafe.add(Protocol.LL128)
     protocols = [protocol] if protocol else [each for each in Protocol if each not in unsafe]
+    near_only = [("p2p", Protocol.LL)] * (outline.domains == 1)
     pairs = tuple(
         (name, each)
         for name in _algorithms(cluster, outline, kind)
         for each in protocols
-        if algorithm in (None, name) and (each is Protocol.SIMPLE or name in ("ring", "tree"))
+        if algorithm in (None, name)
+        and (each is Protocol.SIMPLE or name in ("ring", "tree") or (name, each) in near_only)
     )
     if not pairs:
         return None

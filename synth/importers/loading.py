@@ -59,7 +59,7 @@ def cluster(
 
             return build(_overridden(describe_this_machine(like, nodes), nodes, fabric, ranks), "auto")
         if not re.search(r"/|\.[A-Za-z]", spec) and not os.path.lexists(spec):
-            raise InputError(f"{unknown_name('cluster', spec, catalogue.names())} Or give a file, or ring:8.")
+            raise InputError(f"{catalogue.unknown_machine('cluster', spec)} Or give a file, or ring:8.")
     path = Path(spec)
     text = files.read_text(path, MAX_FILE_BYTES if path.suffix == ".toml" else files.MAX_TEXT_BYTES)
     if path.suffix != ".toml" and not _OWN_FORMAT.search(text):

@@ -145,7 +145,10 @@ def _setting(cluster: Cluster, rails_by_host: Mapping[str, Bools]) -> tuple[str,
         f"NCCL_IB_HCA={value}" + f" on {','.join(compress_hosts(hosts))}" * (hosts != ["*"])
         for value, hosts in hosts_by_value.items()
     )
-    return setting + " (taking nicN to be mlx5_N: see nvidia-smi topo -m)" * (not names), variables
+    if names and not isinstance(cluster.description.node, str):
+        return setting, variables
+    doubt = "by this machine's usual device names" if names else "taking nicN to be mlx5_N"
+    return f"{setting} ({doubt}: see nvidia-smi topo -m)", variables
 
 
 def _rails(rails: Bools) -> str:

@@ -10,6 +10,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from synth.files import data_folder
 from synth.topology.documents import WordError, read_node, read_table, unknown
 from synth.topology.schema import Constant, Node, Table
@@ -20,6 +22,7 @@ _FOLDER = data_folder("topologies")
 class Layer(Table, frozen=True, kw_only=True):
     """A file of constants: the defaults, a network or a GPU."""
 
+    like: str = ""  # a GPU of the same generation, which has all that this file leaves out
     vendor: str = ""
     generation: str = ""
     multiprocessors: int = 0
@@ -51,8 +54,16 @@ def resolve(name: str) -> str | None:
 def node(name: str) -> Node:
     """The node with this name or alias."""
     if (known := resolve(name)) is None:
-        raise unknown("node", name, names())
+        raise unknown_machine("node", name)
     return read_node(_FOLDER / "nodes" / f"{known}.toml")
+
+
+def unknown_machine(what: str, name: str) -> WordError:
+    """The error for a name that does not resolve. A GPU's name gets the machines that have it."""
+    wanted = re.sub("^(nvidia|amd)(instinct)?", "", _spelling(name))
+    if having := [known for known in names() if _spelling(node(known).gpu) == wanted]:
+        return WordError(f"{name!r} is a GPU. Name a machine that has it: {', '.join(having)}.", name)
+    return unknown(what, name, names())
 
 
 def listing() -> list[dict[str, Any]]:
@@ -62,7 +73,16 @@ def listing() -> list[dict[str, Any]]:
 
 
 def gpu(name: str) -> Layer:
-    return _layer(_file("gpus", "GPU", name))
+    own = _layer(_file("gpus", "GPU", name))
+    if not own.like:
+        return own
+    base = gpu(own.like)
+    return replace(
+        base,
+        like=own.like,
+        multiprocessors=own.multiprocessors or base.multiprocessors,
+        constants=base.constants | own.constants,
+    )
 
 
 def digest(name: str) -> str:
@@ -94,7 +114,8 @@ def _require_sane(name: str, value: float) -> None:
 
 
 def _layer_files(of: Node) -> list[Path]:
-    return [_FOLDER / "defaults.toml", _file("gpus", "GPU", of.gpu), _file("networks", "network", of.network)]
+    chips = (_file("gpus", "GPU", name) for name in (gpu(of.gpu).like, of.gpu) if name)
+    return [_FOLDER / "defaults.toml", *chips, _file("networks", "network", of.network)]
 
 
 def _file(folder: str, what: str, name: str) -> Path:

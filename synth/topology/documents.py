@@ -61,21 +61,42 @@ def located(path: StrPath, text: str) -> Iterator[None]:
 def parse_description(text: str, folder: Path) -> Description:
     """A cluster file in either form. A node file that it names is looked for in `folder`."""
     document = parse_toml(text)
-    if "node" not in document and document.keys() & {"gpus", "links"}:
-        known = (*Node.__struct_fields__, *_CLUSTER_KEYS)
+    if "node" not in document and document.keys() & {"gpus", "links", "like"}:
+        known = (*Node.__struct_fields__, "like", *_CLUSTER_KEYS)
         if stray := [key for key in document if key not in known]:
             raise unknown("key", stray[0], known)
         cluster = {key: document.pop(key) for key in _CLUSTER_KEYS if key in document}
-        return _convert(cluster | {"node": _convert(document, Node)}, Description)
+        return _convert(cluster | {"node": _node(document)}, Description)
     name = document.get("node")
     if isinstance(name, str) and (name.endswith(".toml") or "/" in name):
         with about(name):
             document["node"] = read_node(folder / name)
+    elif isinstance(name, dict) and "like" in name:
+        document["node"] = _node(name)
     return _convert(document, Description)
 
 
 def read_node(path: StrPath) -> Node:
-    return read_table(path, Node)
+    text = files.read_text(path, MAX_FILE_BYTES)
+    with located(path, text):
+        return _node(parse_toml(text))
+
+
+def _node(table: dict[str, Any]) -> Node:
+    """With `like`, the table changes a catalogue node. Other NICs do not inherit names or constants."""
+    if "like" not in table:
+        return _convert(table, Node)
+    from synth.topology import catalogue
+
+    own = dict(table)
+    base = msgspec.to_builtins(catalogue.node(str(own.pop("like"))))
+    stale = ["summary", "aliases", *["nic_aliases"] * ("nic_names" in own)]
+    if any(own.get(key, base.get(key)) != base.get(key) for key in ("nics", "network")):
+        stale += ["nic_names", "nic_aliases", "gpu_nics", "constants"]
+    base = {key: value for key, value in base.items() if key not in stale}
+    if isinstance(own.get("constants"), dict):
+        own["constants"] = base.get("constants", {}) | dict(_dotted(own["constants"]))
+    return _convert(base | own, Node)
 
 
 def read_table(path: StrPath, table: type[_Table]) -> _Table:

@@ -59,6 +59,7 @@ def assess(
 
 def _examples(node: NodeGraph, prefix: str) -> str:
     parts = [f"nic0 to nic{len(node.nic_gbs) - 1}"] if len(node.nic_gbs) else ["gpu0"]
+    parts += node.nic_names[:1]
     if len(node.cables):
         parts.append(f"{node.names[node.cables.a[0]]}-{node.names[node.cables.b[0]]}")
     return " or ".join(prefix + part for part in parts)
@@ -69,8 +70,8 @@ def _slow(
 ) -> bool:
     """Slows a part of a node, or all of it. False if the node has no such part."""
     nic_share = damage.nic_share[number]
-    if part in node.nic_names:
-        part = f"nic{node.nic_names.index(part)}"
+    for names in (node.nic_names, node.nic_aliases):
+        part = f"nic{names.index(part)}" if part in names else part
     if match := _NIC.fullmatch(part):
         nics = [int(nic) for nic in match[1].split("+")]
         if max(nics) >= nic_share.shape[0] or int(match[2] or 0) >= nic_share.shape[1]:

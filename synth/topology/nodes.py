@@ -33,6 +33,7 @@ class NodeGraph:
     rail_of_nic: Ints  # -1 if no GPU uses it
     nic_gbs: Floats
     nic_names: tuple[str, ...]  # of the devices, if known
+    nic_aliases: tuple[str, ...]
     domain_switch: int | None
 
     @property
@@ -121,9 +122,8 @@ def node_graph(node: Node, *, networked: bool) -> NodeGraph:
         raise unknown("domain switch", node.domain_switch, node.switches)
     domain_switch = None if node.domain_switch is None else vertex_of[node.domain_switch]
     cables = cables[cables.b < len(names)]
-    graph = NodeGraph(
-        tuple(names), cables, rail_of_gpu, rail_of_nic, _nic_rates(node), node.nic_names, domain_switch
-    )
+    cards = _nic_rates(node), node.nic_names, node.nic_aliases
+    graph = NodeGraph(tuple(names), cables, rail_of_gpu, rail_of_nic, *cards, domain_switch)
     return replace(graph, cables=with_tiers(cables, graph.relays))
 
 
@@ -167,7 +167,8 @@ def _nic_rates(node: Node) -> Floats:
     )
     if len(rates) != node.nics:
         raise WordError('nic_bandwidth needs one rate, such as "400 Gb/s", or one for each NIC.', "nics")
-    if len(node.nic_names) not in (0, node.nics):
-        raise WordError(f"nic_names needs one name for each of the {node.nics} NICs.", "nic_names")
+    for key, names in (("nic_names", node.nic_names), ("nic_aliases", node.nic_aliases)):
+        if len(names) not in (0, node.nics):
+            raise WordError(f"{key} needs one name for each of the {node.nics} NICs.", key)
     with about("nic_bandwidth"):
         return np.array([parse_rate(rate) for rate in rates], float)

@@ -63,6 +63,7 @@ class Node(Table, frozen=True, kw_only=True):
     nics: Index = 0
     nic_bandwidth: str | tuple[str, ...] | None = None  # of all, or of each
     nic_names: tuple[str, ...] = ()  # of the devices, such as mlx5_0
+    nic_aliases: tuple[str, ...] = ()  # a second name for each, which faults may use
     gpu_nics: tuple[tuple[Index, ...], ...] | None = None  # by default, shared out evenly and in order
     switches: tuple[str, ...] = ()
     domain_switch: str | None = None  # the switch that all nodes of a scale-up domain share

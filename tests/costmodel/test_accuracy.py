@@ -11,7 +11,7 @@ INDEX = """\
 file,collective,gpu,sku,nodes,gpus_per_node,nic,nics_per_node,library,algo,plan
 good.csv,all_gather,A100-SXM4,DGX A100,4,8,InfiniBand HDR 200G,8,NCCL,,
 good.csv,allgather,A100-SXM4,DGX A100,4,8,RoCE 100G,2,NCCL,,
-good.csv,allgather,L40S,a workstation,1,4,,,NCCL,,
+good.csv,allgather,T4,a workstation,1,4,,,NCCL,,
 good.csv,allgather,A100-PCIe-40GB,a server,1,4,,,NCCL,,
 good.csv,allgather,H100-SXM5,a server,1,16,,,NCCL,,
 good.csv,sendrecv,H100-SXM5,DGX H100,1,8,,,NCCL,,

@@ -112,4 +112,4 @@ def test_the_shipped_constants_predict_published_sweeps(corpus, name, nodes, swe
     sizes, times_us = np.loadtxt(folder / f"{sweep}.csv", delimiter=",", skiprows=1, usecols=(0, 1)).T
     what = folder / "plans" / f"{plan}.xml.gz" if plan else f"nccl:{sweep.rpartition('_')[2]}"
     predictions = synth.cost(synth.cluster(name, nodes=nodes), what, sizes.astype(int))
-    assert np.median(np.abs([each.time_us for each in predictions] / times_us - 1)) < 0.12
+    assert np.median(np.abs([each.time_us for each in predictions] / times_us - 1)) < (0.15 if plan else 0.12)

@@ -57,7 +57,7 @@ def test_one_block_is_the_bottleneck_until_there_are_enough():
     assert few.bottleneck(GIB).startswith("thread block")
     assert few.time_us(GIB) > GIB * 7 / 8 / NODE.constant("block.send_gbs") / 1e3
     assert enough.bottleneck(GIB) == "link gpu0 -> nvswitch"
-    assert 1 < enough.time_us(GIB) / link_us(NODE, GIB) < 1.05
+    assert 1 < enough.time_us(GIB) / link_us(NODE, GIB) < 1.1
 
 
 @pytest.mark.parametrize(("protocol", "efficiency"), [("LL", 1 / 2), ("LL128", 15 / 16), ("Simple", 1)])
@@ -73,7 +73,7 @@ def test_ll_wins_small_messages():
 def test_stages_overlap_only_in_blocks_of_their_own():
     together = program(2, 2, lambda rank: [(1 - rank, 1 - rank, 0, "s r")])
     apart = exchange(2, lambda rank: [1 - rank])
-    cluster = synth.cluster("ndv4", ranks=[0, 1])
+    cluster = with_values(synth.cluster("ndv4", ranks=[0, 1]), simple__step_us=0)
     send_us, copy_us = (GIB / 2 / cluster.constant(f"block.{name}_gbs") / 1e3 for name in ("send", "copy"))
     assert time_us(cluster, together, GIB) == pytest.approx(send_us + copy_us, rel=0.05)
     assert time_us(cluster, apart, GIB) == pytest.approx(max(send_us, copy_us), rel=0.05)

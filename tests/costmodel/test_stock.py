@@ -77,7 +77,23 @@ def test_pat_serves_one_rank_per_node():
 
 def test_only_a_sum_in_the_switch_beats_the_bound():
     cluster = synth.cluster("ndv5")
-    assert stock_curve(cluster, Kind.ALLREDUCE).time_us(GIB) < bound(cluster, Kind.ALLREDUCE) * GIB
+    bounds_us = [bound(each, Kind.ALLREDUCE) * GIB for each in (cluster, with_values(cluster, nccl__nvls=0))]
+    assert bounds_us[0] < stock_curve(cluster, Kind.ALLREDUCE).time_us(GIB) < bounds_us[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "gpus", "algorithm"),
+    [("ndv5", 4, "ring"), ("ndv5", 8, "nvls"), ("gb200", 4, "ring"), ("dgx-b200", 8, "nvls")],
+)
+def test_four_gpus_are_too_few_heads_for_the_switch(name, gpus, algorithm):
+    cluster = synth.cluster(name, ranks=range(gpus))
+    assert stock(cluster, Kind.ALLREDUCE).choice(cluster, GIB)[0] == algorithm
+
+
+def test_small_direct_sends_use_ll_within_a_node_only():
+    for nodes, size_bytes, protocol in ((1, 64 << 10, "LL"), (1, 1 << 20, "Simple"), (2, 64 << 10, "Simple")):
+        cluster = synth.cluster("ndv5", nodes=nodes)
+        assert stock(cluster, Kind.ALLTOALL).choice(cluster, size_bytes) == ("p2p", protocol)
 
 
 def test_equal_channels_wait_for_a_slow_nic_and_skip_a_dead_one():

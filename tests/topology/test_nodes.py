@@ -1,16 +1,18 @@
 import numpy as np
 import pytest
 
+from synth.errors import InputError
 from synth.importers.loading import cluster
 from synth.topology import catalogue
 from synth.topology.model import LinkKind
-from synth.topology.schema import Link, Node
+from synth.topology.schema import Description, Link, Node
 from tests.topology.helpers import capacities, example, linked, made, path
 
 
 def test_the_catalogue_is_complete():
     wanted = "ndv2 ndv4 ndv5 ndv5-h200 mi300x ncv4 gb200 mi250 p4d p5 a3-ultra"
     wanted += " dgx1 dgx2 dgx-a100 dgx-h100 dgx-b200"
+    wanted += " dgx-b300 gb300 mi325x mi355x p5en p6-b200 p6-b300 a4 h20 h800 l40s rtx-pro-6000"
     assert set(wanted.split()) <= set(catalogue.names())
 
 
@@ -22,6 +24,42 @@ def test_every_alias_leads_to_its_own_node_in_any_case():
     assert catalogue.resolve("ndv9") is None
 
 
+def test_a_gpu_name_suggests_its_machines():
+    with pytest.raises(InputError, match=r"is a GPU.*a4, dgx-b200, p6-b200"):
+        cluster("B200")
+
+
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [
+        ("ndv5", "mlx5_3"),
+        ("ndv5", "mlx5_ib3"),
+        ("dgx-h100", "mlx5_5"),
+        ("a4", "gpu3rdma0"),
+        ("p4d", "rdmap160s27"),
+    ],
+)
+def test_a_fault_may_name_a_nic_as_its_cloud_does(name, device):
+    by_device, by_number = (
+        cluster(Description(node=name, hosts=("gpu-[04-05]",), faults={f"gpu-05/{nic}": 0.5}))
+        for nic in (device, "nic3")
+    )
+    assert list(by_device.rates_gbs) == list(by_number.rates_gbs) != list(by_device.healthy().rates_gbs)
+
+
+def test_a_node_table_starts_from_the_node_that_it_is_like(tmp_path):
+    path = tmp_path / "cluster.toml"
+    path.write_text('nodes = 2\n[node]\nlike = "Standard_ND96isr_H100_v5"')
+    assert cluster(path).digest() == cluster("ndv5", nodes=2).digest()
+    path.write_text('nodes = 2\n[node]\nlike = "p4d"\nnics = 2\nconstants = { network.hop_us = 3 }')
+    fewer = cluster(path)
+    assert (fewer.ranks, fewer.nics_per_node, fewer.node.nic_names) == (16, 2, ())
+    assert fewer.constant("network.hop_us") == 3
+    path.write_text('nodes = 2\n[node]\nlike = "h200"')
+    with pytest.raises(InputError, match="line 3: 'h200' is a GPU"):
+        cluster(path)
+
+
 @pytest.mark.parametrize(
     ("name", "gpu_gbs", "node_gbs"),
     [
@@ -31,6 +69,9 @@ def test_every_alias_leads_to_its_own_node_in_any_case():
         ("dgx2", 162.5, 100),
         ("ndv2", 178.5, 12.5),
         ("p5", 500, 400),
+        ("p5en", 500, 400),
+        ("p6-b300", 1000, 800),
+        ("h800", 250, 400),
     ],
 )
 def test_data_sheet_rates(name, gpu_gbs, node_gbs):

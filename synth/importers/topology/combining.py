@@ -9,9 +9,10 @@ from typing import TypeVar
 import msgspec
 
 from synth.errors import InputError
-from synth.importers.topology.fabric_table import fabric_table, fit_node
+from synth.importers.topology.devices import models
+from synth.importers.topology.fabric_table import driver_name, fabric_table, fit_node
 from synth.importers.topology.facts import Facts, NetworkFacts, NodeFacts, SizeFacts
-from synth.importers.topology.node_table import nic_gbs, nic_rate, node_table
+from synth.importers.topology.node_table import DEVICE, nic_gbs, nic_rate, node_table
 from synth.topology import catalogue
 from synth.topology.documents import read_node
 from synth.topology.hostlists import compress_hosts
@@ -95,6 +96,7 @@ def _usual_node(network: NetworkFacts, size: SizeFacts | None, notes: list[str])
         node = catalogue.node(name)
         return (
             bool(size and size.gpus and node.gpus * size.nodes != size.gpus),
+            not models()[node.gpu].lanes,
             len(network.devices) not in (0, node.nics),
             network.rate_gbs not in (None, nic_gbs(node)),
             bool(network.blocks) != (node.nodes_per_domain >= max([2, *map(len, network.blocks)])),
@@ -112,6 +114,11 @@ def _usual_node(network: NetworkFacts, size: SizeFacts | None, notes: list[str])
 
 def _cabled(node: Node, network: NetworkFacts) -> Node:
     """The node with the NICs that the network saw."""
+    seen = tuple(map(driver_name, network.devices))
+    if seen and not any(set(names) <= set(seen) for names in (node.nic_names, node.nic_aliases) if names):
+        names = seen if len(seen) == node.nics and all(map(DEVICE.fullmatch, seen)) else ()
+        if node.nic_names:
+            node = msgspec.structs.replace(node, summary="", aliases=(), nic_names=names, nic_aliases=())
     if not network.rate_gbs or (network.rate_gbs, network.network) == (nic_gbs(node), node.network):
         return node
     rate = nic_rate(network.rate_gbs)

@@ -23,7 +23,7 @@ def fit_node(node: Node, network: NetworkFacts, notes: list[str]) -> tuple[Node,
     seen = len(network.devices)
     if seen in (0, len(used)):
         return node, used
-    names = [_driver_name(device) for device in network.devices]
+    names = [driver_name(device) for device in network.devices]
     if seen > len(used):
         own = [node.nic_names[nic] if node.nic_names else "" for nic in used]
         named = set(own) <= set(names)
@@ -129,6 +129,6 @@ def _name(switch: str) -> str:
     return re.sub(r"[\s,\[\]/]+", "_", switch)
 
 
-def _driver_name(device: str) -> str:
+def driver_name(device: str) -> str:
     """Older tools count `HCA-1`, `HCA-2`... where the driver counts `mlx5_0`, `mlx5_1`..."""
     return re.sub(r"^HCA-([0-9]{1,3})$", lambda match: f"mlx5_{int(match[1]) - 1}", device)

@@ -15,7 +15,7 @@ from synth.topology import catalogue
 from synth.topology.schema import Link, Node
 from synth.units import parse_rate
 
-_DEVICE = re.compile(r"(?!nic[0-9])[a-z][\w.-]*")  # as drivers name them; not NIC0, HCA-1 or a bus id
+DEVICE = re.compile(r"(?!nic[0-9])[a-z][\w.-]*")  # as drivers name them; not NIC0, HCA-1 or a bus id
 
 
 def node_table(
@@ -49,7 +49,7 @@ def node_table(
         nics=len(nics),
         nic_bandwidth=_nic_bandwidth(nics, like, network.rate_gbs, model.nic_gbs, notes),
         gpu_nics=gpu_nics if nics else None,
-        nic_names=tuple(nic.name for nic in nics) if all(_DEVICE.fullmatch(nic.name) for nic in nics) else (),
+        nic_names=tuple(nic.name for nic in nics) if all(DEVICE.fullmatch(nic.name) for nic in nics) else (),
         switches=tuple(switches),
         domain_switch=NVSWITCH if nodes_per_domain else None,
         nodes_per_domain=nodes_per_domain or 1,
@@ -91,7 +91,7 @@ def _with_its_counts(facts: NodeFacts) -> list[str]:
         for name in catalogue.names()
         if ((node := catalogue.node(name)).gpus, node.nics) == (facts.gpus, used)
         and catalogue.gpu(node.gpu).vendor == facts.vendor
-        and facts.gpu in (None, node.gpu)
+        and (facts.gpu == node.gpu or (not facts.gpu and devices.models()[node.gpu].lanes))
         and (not networks or node.network in networks)
     ]
 
