@@ -65,6 +65,15 @@ def test_a_size_that_the_rails_do_not_divide_is_no_slower_than_twice_as_much():
     assert odd.time_us <= 1.02 * double.time_us
 
 
+def test_a_small_message_takes_the_short_way_round_a_dead_nic(tmp_path):
+    dead = 'node = "mi300x"\nnodes = 3\n[faults]\n"node1/nic3" = 0'
+    better, worse = (
+        synth.plan(from_text(tmp_path, text), "alltoall", 2304, effort="low")
+        for text in (dead, f'{dead}\n"node0/nic0" = 0.5')
+    )
+    assert better.time_us <= 1.02 * worse.time_us
+
+
 @pytest.mark.parametrize("kind", TUNED_KINDS)
 def test_a_plan_is_no_slower_than_the_shipped_table(kind):
     config = synth.lookup("ndv4", kind, nodes=2, size="32K")

@@ -27,6 +27,8 @@ def repaired(healthy: Solution, router: Router, goal: Goal) -> Iterator[Solution
         result = router.solution(routing.name if usable is finer else name, usable, split, goal)
         if split == healthy.split or usable is not finer:
             yield result
+        if split == healthy.split and usable is not finer and _is_brief(result, goal):
+            yield router.solution(name, detoured(network, finer, budget=router.budget), split, goal)
         if not goal.is_met(result, router.cut_us):
             result = replace(result, routing=replace(result.routing, name=name))
             yield (result := router.rebalanced(result, router.cut_us, goal, _MAX_STALLS))
@@ -34,3 +36,8 @@ def repaired(healthy: Solution, router: Router, goal: Goal) -> Iterator[Solution
         best_us = min(best_us, result.estimate.time_us)
         if goal.is_met(result, router.cut_us) or stalled or 2 * len(finer.hops.src) > _MAX_HOPS:
             return
+
+
+def _is_brief(solution: Solution, goal: Goal) -> bool:
+    """Whether latency outweighs the bytes, so that short detours may beat those that spread the load."""
+    return 2 * solution.estimate.busiest_us * goal.share_bytes < solution.estimate.time_us
