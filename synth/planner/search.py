@@ -104,7 +104,7 @@ class Search:
 
         def solved_by(solver: Solver) -> Iterator[Schedule]:
             found = solver.schedules(call.size_bytes, fits, max_peers)
-            return with_switched(solver.cluster, found) if target.switches else found
+            return with_switched(solver.cluster, found, target.lone_sums) if target.switches else found
 
         coming = solved_by(solver) if given is None else iter(given)
         scale, more = (min(max(solver.cluster.ranks, 64), 1024) / 64) ** 0.25, True

@@ -13,16 +13,21 @@ from synth.schedule import Schedule
 from synth.topology.model import Cluster
 
 
-def with_switched(cluster: Cluster, schedules: Iterable[Schedule]) -> Iterator[Schedule]:
+def with_switched(
+    cluster: Cluster, schedules: Iterable[Schedule], lone_sums: bool = True
+) -> Iterator[Schedule]:
     """Each schedule, and then the same through the switch, if that can take any of its moves."""
     for schedule in schedules:
         yield schedule
-        if (variant := switched(cluster, schedule)) is not None:
+        if (variant := switched(cluster, schedule, lone_sums)) is not None:
             yield variant
 
 
-def switched(cluster: Cluster, schedule: Schedule) -> Schedule | None:
-    """Moves between domains, and those in a domain whose switch a fault rules out, stay as they are."""
+def switched(cluster: Cluster, schedule: Schedule, lone_sums: bool = True) -> Schedule | None:
+    """Moves between domains, and those in a domain whose switch a fault rules out, stay as they are.
+
+    Without `lone_sums`, the switch hands each sum to all members: a waste, if it must first cross the rails.
+    """
     domain, moves = switch_domains(cluster), schedule.by_chunk
     if domain.max() == NO_SWITCH or not len(moves):
         return None
@@ -33,6 +38,8 @@ def switched(cluster: Cluster, schedule: Schedule) -> Schedule | None:
     marked = inside & whole & (~moves.reduces | (np.bincount(fan, ~inside)[fan] == 0))
     if schedule.collective.kind.reduces and not _sums_once(schedule):
         marked &= ~moves.reduces  # the switch might sum in another order for each rank
+    if not lone_sums and len(cluster.levels) > 1:
+        marked &= ~moves.reduces
     if not marked.any():
         return None
     return replace(

@@ -44,6 +44,8 @@ class Target(typing.Protocol[Program]):
     """Whether it takes an uneven all-to-all."""
     switches: bool = False
     """Whether it can sum and broadcast in the switch. If not, it makes switched moves one by one."""
+    lone_sums: bool = True
+    """Whether one rank alone can take a sum from the switch."""
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 from synth.costmodel.switches import unserved
@@ -58,6 +58,7 @@ class Executor:
     call: Call
     schedule: Schedule
     prefix: str = "mscclpp"
+    _sizes: list[tuple[Program, tuple[int, int]]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         schedule, call = self.schedule, self.call
@@ -121,9 +122,14 @@ class Executor:
         allowed = (self.call.max_scratch_bytes or math.inf) >= limits.REUSED_SCRATCH_BYTES
         return allowed and not self.call.registered and len(self.cluster.levels) == 1
 
+    def _lane_size(self, program: Program) -> tuple[int, int]:
+        if not self._sizes or self._sizes[0][0] is not program:
+            self._sizes[:] = [(program, _lane_size(program))]
+        return self._sizes[0][1]
+
     def needs(self, program: Program) -> list[tuple[str, int, int]]:
         """What one lane takes, and how much of it there is."""
-        ports, ops = _lane_size(program)
+        ports, ops = self._lane_size(program)
         return [
             ("thread blocks", program.blocks, _blocks(self.cluster, self.call)),
             ("port channels", ports, limits.PORT_CHANNELS),
@@ -212,7 +218,7 @@ class Executor:
         yield UNCALIBRATED
         if self.call.dtype not in limits.SUMMED_TYPES:
             yield f"The executor has no kernel for {self.call.dtype}. Pass the buffers to it as uint8."
-        if _lane_size(program)[0] and self.cluster.nics_per_node != self.cluster.gpus_per_node:
+        if self._lane_size(program)[0] and self.cluster.nics_per_node != self.cluster.gpus_per_node:
             yield "The executor gives GPU k of a node its NIC k, but these nodes have no NIC for each GPU."
 
 

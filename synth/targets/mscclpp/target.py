@@ -25,6 +25,7 @@ from synth.topology.model import Cluster
 class Mscclpp(Target[ExecutionPlan]):
     format = "an MSCCL++ plan"
     switches = True
+    lone_sums = False
 
     def max_peers(self, cluster: Cluster, call: Call) -> int | None:
         return compiling.max_peers(cluster, call)

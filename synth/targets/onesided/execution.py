@@ -88,8 +88,9 @@ def run(program: Program, rounds: int = 1) -> tuple[list[Event], list[Event]]:
             lacking: list[Line] | list[Packet] = []
             if isinstance(op, Wait):
                 lines = [incoming(rank, channel) for channel in op.channels]
-                if not (lacking := [line for line in lines if counts[line] < 1]):
-                    counts.subtract(lines)
+                if not (lacking := [line for line in lines if counts.get(line, 0) < 1]):
+                    for line in lines:
+                        counts[line] -= 1
             elif program.packet_chunks and isinstance(op, Move | Send):
                 lacking = [each for each in packets(program, rank, op.sources) if each not in written]
                 for packet in () if lacking else packets(program, rank, op.targets):
@@ -99,7 +100,8 @@ def run(program: Program, rounds: int = 1) -> tuple[list[Event], list[Event]]:
                 waiting[lacking[-1]].append(script)
                 break
             for channel in signalled(op):
-                counts[line := outgoing(rank, channel)] += 1
+                line = outgoing(rank, channel)
+                counts[line] = counts.get(line, 0) + 1
                 ready += waiting.pop(line, ())
             order.append(script.pop())
     stuck = [script[-1] for scripts in waiting.values() for script in scripts]

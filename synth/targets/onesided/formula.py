@@ -7,7 +7,9 @@ and the way from a slot's first write to its last read, divided by the slots.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,7 +22,7 @@ from synth.costmodel.traffic import require_ranks, route
 from synth.protocols import Protocol
 from synth.shifts import Shifts
 from synth.targets.onesided.graph import Graph
-from synth.targets.onesided.program import Program
+from synth.targets.onesided.program import Program, without_collector
 from synth.targets.target import Sends
 from synth.topology.model import Cluster
 
@@ -46,6 +48,10 @@ class Constants:
         return Constants(start_us, op_us, signal_us, block_share, names)
 
 
+def _columns(rows: Iterable[tuple[int, ...]], width: int) -> Ints:
+    return np.fromiter(chain.from_iterable(rows), np.int64).reshape(-1, width).T
+
+
 def sends(program: Program) -> Sends:
     """Data between ranks. A sum or broadcast in the switch appears as its members' shares of one copy."""
     stage, _, src, dst, fan, chunks, _ = (
@@ -61,6 +67,7 @@ class Formula:
     A window is the bytes of each chunk that one lane takes in one round.
     """
 
+    @without_collector()
     def __init__(
         self,
         cluster: Cluster,
@@ -79,7 +86,7 @@ class Formula:
         self.node_us = np.zeros((len(self.graph.depth), 4))
         self._price_blocks(constants)
         self._price_links(queue_pairs)
-        node, self.before, src, dst = np.array(self.graph.edges, np.int64).T
+        node, self.before, src, dst = _columns(self.graph.edges, 4)
         depth = np.array(self.graph.depth)[node]
         order = sort_order(depth, node)
         self.before, self.delay_us = self.before[order], self._hops_us(src, dst)[order]
@@ -112,7 +119,7 @@ class Formula:
         )
 
     def _price_blocks(self, constants: Constants) -> None:
-        node, ops, fences, chunks, spans, remote, packs = np.array(self.graph.work, np.int64).reshape(-1, 7).T
+        node, ops, fences, chunks, spans, remote, packs = _columns(self.graph.work, 7)
         rates, share = (
             self.rates,
             np.where(packs, self.cluster.constant("ll.block_share"), 1) * constants.block_share,
@@ -124,8 +131,8 @@ class Formula:
     def _price_links(self, queue_pairs: int) -> None:
         """`link_us` has the time of each link and the memory in a round, for each byte and each lane."""
         cluster, graph = self.cluster, self.graph
-        node, stage, port = np.array(graph.drains, np.int64).reshape(-1, 3).T
-        flows = np.array(graph.flows, np.int64).reshape(-1, 7).T
+        node, stage, port = _columns(graph.drains, 3)
+        flows = _columns(graph.flows, 7)
         touched = (
             np.array([(*key, chunks) for key, chunks in graph.memory.items()], np.int64).reshape(-1, 3).T
         )
@@ -181,11 +188,7 @@ class Formula:
         further: Floats = np.maximum(slice_bytes / np.maximum(window, 1e-9) - 1, 0)
         if not self.program.pipelined:  # each window is then a call of its own
             return np.asarray(first_us * (1 + further))
-        first, end = (
-            np.array([(each.first, each.end) for each in self.graph.threads.values()], np.int64)
-            .reshape(-1, 2)
-            .T
-        )
+        first, end = _columns(self.graph.bodies, 2)
         round_us = np.maximum(links_us, (ends_us[end] - ends_us[first]).max(axis=0, initial=0))
         if self.program.slots and self.graph.credits:
             given, src, dst, taken = np.array([(*edge, node) for edge, node in self.graph.credits]).T

@@ -72,7 +72,7 @@ class Thread:
     sent: Edge | None = None  # the drain of its last send, and where that went
     sources: tuple[Span, ...] = ()  # of its last move, which are still in the cache
     first: int = 0  # the node at which its body begins to work
-    end: int = 0  # and that at which it has ended
+    ending: list[Edge] = field(default_factory=list)  # what the end of its body follows
 
 
 class Graph:
@@ -82,6 +82,7 @@ class Graph:
         if stuck:
             raise VerificationError("The plan hangs, so it has no time. See synth verify.")
         self.program = program
+        self.operations = len(order)
         self.depth = [0]  # of each node
         self.edges: list[tuple[int, int, int, int]] = []  # a node, and one `Edge` of it
         self.work: list[Work] = []
@@ -94,6 +95,7 @@ class Graph:
         self._signals: dict[Line, deque[tuple[list[Edge], int, int]]] = defaultdict(deque)
         for event in order:
             self._add(event, self.threads[event.runner])
+        self.bodies = [(each.first, self._node(each.ending)) for each in self.threads.values() if each.ending]
         ends = (edge for thread in self.threads.values() for edge in thread.last + thread.draining)
         self.final = self._node([(0, -1, -1), *ends])
 
@@ -101,7 +103,8 @@ class Graph:
         rank, op = event.runner.rank, event.op
         if isinstance(op, Sync):
             thread.stage, thread.last, thread.draining = thread.worked, thread.last + thread.draining, []
-        elif isinstance(op, Wait):
+            return
+        if isinstance(op, Wait):
             for queue in filter(None, (self._signals[incoming(rank, channel)] for channel in op.channels)):
                 edges, stage, turn = queue.popleft()
                 thread.last, thread.worked = thread.last + edges, max(thread.worked, stage)
@@ -123,7 +126,7 @@ class Graph:
                 (edges, thread.stage + isinstance(op, Send), event.round)
             )
         if self.program.pipelined and event.round == 0 and thread.first:
-            thread.end = self._node(thread.last + thread.draining)
+            thread.ending = thread.last + thread.draining
 
     def _node(self, edges: list[Edge]) -> int:
         node, depth = len(self.depth), self.depth

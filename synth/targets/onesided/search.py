@@ -28,7 +28,7 @@ Shape = tuple[int, int]
 _TIE = 1.01  # an earlier shape is simpler, so a later one must gain this much
 _PACKET_BYTES = 16 << 20  # beyond, their doubled bytes never pay
 _PIPELINE_BYTES = 2 << 20  # below, a pipeline has nothing to overlap
-_MOVES_PER_WORK = 20
+_MOVES_PER_WORK, _OPERATIONS_PER_WORK = 30, 25
 
 
 class Runner(typing.Protocol):
@@ -138,6 +138,7 @@ def choices(
                 runner.abilities(parameters).require(parameters, ports=False)
                 budget.spend(work)
                 tried[parameters] = choice = choose(runner, schedule, parameters)
+                budget.spend(choice.formula.graph.operations / _OPERATIONS_PER_WORK)
             except LimitError as refusal:
                 tried[parameters] = refusal.with_traceback(None)
             else:
@@ -175,7 +176,8 @@ def _families(runner: Runner, schedule: Schedule) -> list[Parameters]:
     if size_bytes < _PIPELINE_BYTES:
         families = packed + plain if size_bytes < _PIPELINE_BYTES // 2 else plain + packed
     else:
-        piped = [replace(each, pipelined=True, slots=slots) for slots in (2, 0, 4) for each in plain]
+        depths = (0, 2) if len(cluster.levels) > 1 else (2, 4, 0)  # the network wants long windows
+        piped = [replace(each, pipelined=True, slots=slots) for each in plain for slots in depths]
         families = plain + piped + packed if size_bytes < 8 * _PIPELINE_BYTES else piped + plain + packed
     if runner.call.protocol is None:
         return families

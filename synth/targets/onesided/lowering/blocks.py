@@ -397,6 +397,8 @@ def _send(runs: Sequence[tuple[Span, Span, Channel]], signals: bool) -> Send:
 
 def _by_kind(rank: int, fan: int, channels: Iterable[Channel]) -> list[tuple[Channel, ...]]:
     """An operation has semaphores, or memory channels, or ports."""
+    if not channels:
+        return []
     kinds: dict[tuple[bool, bool], list[Channel]] = defaultdict(list)
     for channel in channels:
         kinds[channel.port, channel.peer != rank].append(channel)

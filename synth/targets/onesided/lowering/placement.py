@@ -73,6 +73,7 @@ class Placement:
         self.held: dict[int, list[Cell]] = defaultdict(list)  # where a version lies on its own rank
         self.transfers: dict[tuple[int, int, int], Job] = {}
         self.on_switch: dict[tuple[int, int, int], Cell] = {}
+        self.spent: dict[int, Cell | None] = {}  # where an operand landed, which its sum may overwrite
         self.landed: dict[Cell, Job] = {}  # cells that a peer's thread writes, and its job
 
         unread = np.bincount(versions.source, minlength=len(versions)) == 0
@@ -133,7 +134,8 @@ class Placement:
         for cell in self.held[version]:
             if cell.buffer in buffers:
                 return cell
-        self.held[version].append(self._write(version, self._cell(version, buffers[0])))
+        spent = self.spent.get(version) if buffers[0] is Buffer.SCRATCH else None
+        self.held[version].append(self._write(version, spent or self._cell(version, buffers[0])))
         return self.held[version][-1]
 
     def _exposed(self, version: int) -> Cell:
@@ -217,6 +219,8 @@ class Placement:
         if self.parameters.packets and not self.abilities.any_move:
             self._sum_packets(version, own, cells, position if ordered else min(fan, len(cells)))
             return
+        if self.parameters.pipelined and not (self.parameters.slots or self.direct):
+            self.spent[version] = next((cell for cell in cells if cell.rank == rank), None)
         if not ordered:
             cells.sort(key=lambda cell: cell.rank != rank)
         cells.insert(position, self._held(own, self.transit, *Buffer))
