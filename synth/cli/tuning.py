@@ -65,7 +65,7 @@ def command(cluster: str, collectives: tuple[str, ...], as_json: bool, **setting
     click.echo(f"\nTimes are {basis}.")
     click.echo(f"To use the bundle:  . {shlex.quote(str(bundle.path / 'env.sh'))}")
     if bundle.check:
-        click.echo(f"To check it with nccl-tests:  sh {shlex.quote(str(bundle.path / 'check.sh'))}")
+        click.echo(f"To check it on GPUs:  sh {shlex.quote(str(bundle.path / 'check.sh'))}")
 
 
 def _cells(row: dict[str, Any]) -> tuple[object, ...]:

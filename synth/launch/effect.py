@@ -50,7 +50,9 @@ class Launch:
         self.bundle = StoredBundle.at(spec) if is_folder and not is_name else None  # type: ignore[arg-type]
         self.cluster = self._cluster()
         self.runtime = self._runtime()
-        self.serves = self.bundle.serves if self.bundle else self.runtime.plans_itself
+        self.serves = (
+            self.bundle.serves if self.bundle else self.runtime.plans_itself or self.runtime.has_engine
+        )
         if options.force and not self.serves:
             raise InputError(f"{self.runtime.name} plans serve no calls of torch's. Leave out --force.")
         if options.record is not None and is_first_rank():
@@ -82,6 +84,8 @@ class Launch:
         name = cluster.name if cluster and not self.bundle else str(self.options.cluster)
         where = f"{name}, {nodes} node{'s' * (nodes > 1)}, {ranks} ranks"
         overruled = any(not name.startswith("NCCL_IB_") for name in kept)
+        if runtime.has_engine and not runtime.is_installed(self.environ):
+            intercepts = f"Python cannot import {runtime.name}"
         parts = self._served(serving.targets, intercepts, where, overruled) if serving and self.serves else []
         if provision:
             parts += self._loaded(provision, f"for {where} (source: {source})", overruled)

@@ -45,7 +45,7 @@ def chosen_runtime(target: str | None, cluster: Cluster, environ: Mapping[str, s
 
 def serving_targets(target: str | None, environ: Mapping[str, str]) -> tuple[str, ...]:
     """Those whose plans may serve a job's own calls."""
-    able = [each for each in runtimes() if each.plans_itself]
+    able = [each for each in runtimes() if each.plans_itself or each.has_engine]
     if _is_auto(target):
         return tuple(each.name for each in able if each.is_installed(environ) is not False)
     if (runtime := runtime_for(target)) not in able:

@@ -6,7 +6,7 @@ import typing
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from synth.kinds import Kind
 from synth.table import MAX_BYTES, Request, Table, TunerRow, usual_placement
@@ -34,6 +34,8 @@ class Runtime(typing.Protocol):
     """It loads every file in the plans' folder, and crashes if that is missing."""
     plans_itself: bool = False
     """It looks up its plans in the job, when they are first needed, and not in the bundle's table."""
+    has_engine: bool = False
+    """Interception can serve calls through it, although it also has plan files for programs to load."""
     file_names: Sequence[str] = ()
     """The keys of `files` and `libraries`."""
     max_plans: int | None = None
@@ -100,6 +102,10 @@ class Runtime(typing.Protocol):
 
     def problems(self, environ: Mapping[str, str]) -> list[str]:
         """Why a bundle would not take effect on this machine, or not as it was verified."""
+        return []
+
+    def checks(self, folder: Path, table: Table, rows: Sequence[Mapping[str, Any]]) -> list[str]:
+        """Shell commands that run the plans of these rows of `table.json`, where nccl-tests cannot."""
         return []
 
     def caveats(self, tables: Sequence[Table]) -> list[str]:

@@ -17,7 +17,11 @@ if TYPE_CHECKING:
     from synth.torch.worker import Runner
     from synth.tuning.choices import StoredPlan
 
-ENGINES = {"kernel": "synth.torch.kernel_engine:Kernels", "torch": "synth.torch.staged:Stages"}
+ENGINES = {
+    "kernel": "synth.torch.kernel_engine:Kernels",
+    "mscclpp": "synth.torch.mscclpp_engine:Plans",
+    "torch": "synth.torch.staged:Stages",
+}
 
 
 class Engine(Protocol):

@@ -43,7 +43,7 @@ class Bundle:
     target: str
     rows: tuple[contents.ListedRow, ...]  # as in `table.json`
     env: Mapping[str, str]  # as in `env.sh`
-    check: tuple[str, ...]  # nccl-tests commands; none where the target is no NCCL
+    check: tuple[str, ...]  # the commands of `check.sh`, if the target has any
     warnings: tuple[str, ...]
 
 
@@ -91,7 +91,7 @@ def tune(
         # env.sh overrides the user's NCCL_ variables, so those of this shell do not count.
         environ = {name: value for name, value in os.environ.items() if not name.startswith("NCCL_")}
         env, withheld = contents.variables(runtime, tables[0], folder, plans, environ)
-        check = _add_scripts(draft, tables, env)
+        check = _add_scripts(draft, tables, env, rows)
         stock_runs = [run for run in runs if runtime is stock or not run.tuned]
         for_stock = [kind for kind in stock.kinds if kind in kinds or runtime is not stock]
         for_tuner = tuner_rows(
@@ -150,12 +150,19 @@ def _tables(supply: Supply, requests: Sequence[Request], runs: Sequence[Run]) ->
     return [corrected.get(table.request, table) for table in predicted]
 
 
-def _add_scripts(draft: folders.Draft, tables: Sequence[Table], env: Mapping[str, str]) -> tuple[str, ...]:
+def _add_scripts(
+    draft: folders.Draft,
+    tables: Sequence[Table],
+    env: Mapping[str, str],
+    rows: Sequence[contents.ListedRow] = (),
+) -> tuple[str, ...]:
     """Returns the commands that check the bundle."""
     runtime = runtime_for(tables[0].request.target)
     draft.add(scripts.ENV_FILE, os.fsencode(scripts.env_script(runtime, env)))
     if not runtime.in_nccl:
-        return ()
+        if commands := runtime.checks(draft.folder, tables[0], rows):
+            draft.add(scripts.CHECK_FILE, os.fsencode(scripts.commands_script(commands)))
+        return tuple(commands)
     checked = list({table.request.collective: table for table in tables}.values())
     draft.add(scripts.CHECK_FILE, os.fsencode(scripts.check_script(draft.folder, checked, list(env))))
     return tuple(scripts.check_command(table, list(env)) for table in checked)

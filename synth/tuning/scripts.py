@@ -66,3 +66,13 @@ def check_script(folder: Path, tables: Sequence[Table], variables: Sequence[str]
         *(f"({mark}; {check_command(t, variables)}) > tuned-{t.request.collective}.log" for t in tables),
     ]
     return "\n".join(lines) + "\n"
+
+
+def commands_script(commands: Sequence[str]) -> str:
+    lines = [
+        f"# {MARK}",
+        "# Runs each plan on real hardware, and stops at the first that fails.",
+        "set -e",
+        *commands,
+    ]
+    return "\n".join(lines) + "\n"

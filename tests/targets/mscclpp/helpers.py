@@ -14,22 +14,28 @@ from synth.targets.mscclpp.writer import execution_plan
 from synth.targets.onesided import lowering
 from tests.targets.onesided.helpers import nodes_of
 
-H100 = synth.cluster("dgx-h100")
+H100, TWO_NODES = synth.cluster("dgx-h100"), synth.cluster("dgx-h100", nodes=2)
 
 
-def lower(schedule, per_node=8, in_place=True, lanes=1, parameters=None, chunk_bytes=16, **call):
+def lower(
+    schedule, per_node=8, in_place=True, lanes=1, parameters=None, chunk_bytes=16, most=0, window=-1, **call
+):
     """On nodes of any size, with the switch and as many blocks as it takes."""
     size, parameters = (
         schedule.collective.buffer_chunks * lanes * chunk_bytes,
         parameters or lowering.Parameters(),
     )
-    roomy = replace(H100, gpu=replace(H100.gpu, multiprocessors=304))
-    executor = Executor(roomy, Call("mscclpp", size, size, size, in_place=in_place, **call), schedule)
+    roomy = replace(TWO_NODES, gpu=replace(H100.gpu, multiprocessors=304))
+    executor = Executor(
+        roomy,
+        Call("mscclpp", size, size, max(size, size // chunk_bytes * most), in_place=in_place, **call),
+        schedule,
+    )
     program = lowering.lower(
         schedule, executor.abilities(parameters), parameters, in_place, nodes_of(per_node)
     )
-    windows = [window for count, window in executor.shapes(program) if count == 1]
-    plan = execution_plan(program, executor.layout(program, lanes, windows[-1]), schedule.algorithm)
+    windows = [each for count, each in executor.shapes(program) if count == lanes] or [0]
+    plan = execution_plan(program, executor.layout(program, lanes, windows[window]), schedule.algorithm)
     return msgspec.json.decode(msgspec.json.encode(plan))
 
 

@@ -168,7 +168,7 @@ class _Watcher:
                     rival,
                     span,
                     writes,
-                    " in an earlier round" * (rival.event.round < access.event.round),
+                    " in another round" * (rival.event.round != access.event.round),
                 )
             if not writes and rival.event.round != access.event.round:
                 raise _RaceError(access, "data", f"it reads {name(span)}, which holds another round's data.")

@@ -1,0 +1,38 @@
+"""Predicted times of our MSCCL++ plans over NCCL's: the worst of each collective's sizes, and the best."""
+
+import sys
+
+import numpy as np
+from measure import print_table
+
+import synth
+from synth.kinds import TUNED_KINDS
+from synth.units import format_size
+
+SKUS = ("dgx-h100", "dgx-b200", "mi300x")
+NEAR_SIZES = [1 << power for power in range(10, 31, 2)]
+FAR_SIZES = [1 << power for power in (10, 20, 24, 27, 30)]
+
+
+def row(sku, nodes, sizes):
+    cluster, cells = synth.cluster(sku, nodes=nodes), []
+    for kind in TUNED_KINDS:
+        plans = [synth.plan(cluster, kind, max(size, 16 * cluster.ranks), target="mscclpp") for size in sizes]
+        ratios = [plan.time_us / plan.baseline_us for plan in plans]
+        cells.append(f"{max(ratios):.2f} at {format_size(sizes[np.argmax(ratios)])}; {min(ratios):.2f}")
+        print(sku, nodes, kind, *(f"{ratio:.2f}" for ratio in ratios), file=sys.stderr)
+    return sku, nodes, *cells
+
+
+def main():
+    header = ["SKU", "Nodes", *TUNED_KINDS]
+    print_table(
+        "One node, every power of four from 1 KiB to 1 GiB", header, (row(sku, 1, NEAR_SIZES) for sku in SKUS)
+    )
+    clusters = [("gb200", 18), *((sku, nodes) for nodes in (2, 8, 4) for sku in SKUS)]
+    rows = sorted(row(*each, FAR_SIZES) for each in clusters)
+    print_table(f"Several nodes, at {', '.join(map(format_size, FAR_SIZES))}", header, rows)
+
+
+if __name__ == "__main__":
+    main()
