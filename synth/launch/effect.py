@@ -135,7 +135,7 @@ class Launch:
         self._warn(self.runtime.problems(self.environ) if is_first_rank() else ())
         distributed = sys.modules.get("torch.distributed")
         has_group = distributed and distributed.is_available() and distributed.is_initialized()
-        if has_group and not self.runtime.plans_itself:
+        if has_group and not (self.runtime.plans_itself or self.runtime.has_engine):
             self._warn(["A process group exists already, and may miss the plans. Call synth.init before it."])
 
     def _provision(self) -> Provision:

@@ -18,7 +18,7 @@ import synth.torch
 from synth.torch import mscclpp_engine, trial
 from synth.torch.stock import call_stock
 from tests.targets.mscclpp.helpers import faults
-from tests.torch.helpers import intercepted, numbers
+from tests.torch.helpers import intercepted, numbers, write_cluster
 from tests.torch.test_trial import delayed
 
 
@@ -154,12 +154,13 @@ def test_it_serves_what_it_can_and_declines_the_rest(small_job, tmp_path):
 def tried(rank, cluster, cache):
     slow_stock = mock.patch.object(trial, "call_stock", delayed(call_stock))
     with installed(), intercepted(cluster, "0-3", cache=cache, target="mscclpp"), slow_stock:
-        dist.all_reduce(ones := torch.ones(1024))
-        assert is_served() and (ones == 4).all() and len(Executor.calls) > 4
+        dist.all_reduce(ones := torch.ones(4096))
+        assert is_served(), synth.torch.last_run()
+        assert (ones == 4).all() and len(Executor.calls) > 4, Executor.calls
 
 
 def test_a_plan_serves_after_its_trial(small_job, tmp_path):
-    small_job(launched, tried, "dgx-a100", tmp_path)
+    small_job(launched, tried, write_cluster(tmp_path, "small"), tmp_path)
 
 
 def test_a_launch_says_when_the_module_is_missing():
