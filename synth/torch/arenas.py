@@ -11,8 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore
 
 from synth.errors import SynthError
 from synth.torch.peers import Peers
@@ -71,9 +69,7 @@ def _on_device(peers: Peers, domain: range, size_bytes: int) -> Arenas:
         torch.cuda.current_stream(peers.device).synchronize()
     name = f"synth-{peers.conference.ask(lambda: None, lambda _: secrets.token_hex(8))}-{domain[0]}"
     with peers.conference.agreeing():
-        group: Any = dist.ProcessGroup(PrefixStore(name, peers.store), domain.index(peers.rank), len(domain))
-        group._set_group_name(name)
-        torch._C._distributed_c10d._register_process_group(group.group_name, group)
+        group = peers.group_of(domain, name)
         handle: Any = symmetric.rendezvous(memory, group)
         _on_gpus.append(Arenas(tuple(handle.buffer_ptrs), handle.multicast_ptr, -1, (memory, group, handle)))
         if handle.buffer_ptrs[handle.rank] != memory.data_ptr():

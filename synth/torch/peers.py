@@ -108,6 +108,17 @@ class Peers:
             self._rails[width] = replace(self, backend=backend, rank=self.rank // width, members=members)
         return self._rails[width]
 
+    def group_of(self, ranks: range, name: str) -> Any:
+        """One that torch finds by name. It needs a backend to keep that. All ranks ask together."""
+        group: Any = dist.ProcessGroup(PrefixStore(name, self.store), ranks.index(self.rank), len(ranks))
+        backend, gloo = self._backend_for("gloo", ranks), dist.ProcessGroup.BackendType.GLOO
+        group._set_default_backend(gloo)
+        for device in ("cpu", "cuda"):
+            group._register_backend(torch.device(device), gloo, backend)
+        group._set_group_name(name)
+        torch._C._distributed_c10d._register_process_group(group.group_name, group)
+        return group
+
     def in_safe_order(self, posts: Sequence[tuple[bool, int, int]]) -> list[tuple[bool, int, int]]:
         """One stage's messages, each as a `Post` but for its memory, in the order to post them in.
 

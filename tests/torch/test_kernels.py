@@ -16,8 +16,9 @@ import torch.distributed as dist
 import synth.torch
 from synth.kinds import TUNED_KINDS
 from synth.targets.kernel.builds import ELEMENTS
-from synth.torch import kernels
+from synth.torch import arenas, kernels
 from synth.torch.executor import Replay
+from synth.torch.peers import Peers
 from synth.tuning.choices import read_choices
 from tests.torch.helpers import (
     Job,
@@ -149,6 +150,35 @@ def _one_dies(rank, folder):
 def test_a_killed_rank_is_an_error_on_all_others(tmp_path):
     Job(4, "gloo", tmp_path).until_all_exit(_one_dies, tmp_path)
     assert ["rank 2 has died" in path.read_text() for path in tmp_path.glob("error*")] == [True] * 3
+
+
+def _as_on_gpus(rank):
+    """Only the driver's part is mocked. torch's own code finds the domain's group."""
+    peers = Peers.of(dist.group.WORLD, torch.device("cpu"))
+    domain = range(first := rank - rank % 2, first + 2)
+
+    def rendezvous(memory, name):
+        group = torch._C._distributed_c10d._resolve_process_group(name)
+        assert (group.rank(), group.size(), group.use_pg_for_symm_mem_rendezvous) == (rank % 2, 2, False)
+        store = group.get_group_store()
+        store.set(str(group.rank()), str(memory.data_ptr()))
+        addresses = [int(store.get(str(each))) for each in range(2)]
+        return mock.Mock(buffer_ptrs=addresses, multicast_ptr=0, rank=group.rank())
+
+    driver = mock.Mock(rendezvous=rendezvous, empty_strided_p2p=lambda size, *_: torch.ones(size))
+    with (
+        mock.patch("torch.distributed._symmetric_memory._SymmetricMemory", driver),
+        mock.patch("torch.cuda.current_stream"),
+    ):
+        for _ in range(2):
+            found = arenas._on_device(peers, domain, 64)
+            memory = found.owners[0]
+            assert found.addresses[rank % 2] == memory.data_ptr()
+            assert not memory.any()
+
+
+def test_each_domain_has_a_group_for_symmetric_memory(small_job):
+    small_job(_as_on_gpus)
 
 
 def _without_a_compiler(rank, cache):
