@@ -50,6 +50,11 @@ class _Commands(click.Group):
         except SynthError as error:
             click.echo(f"Error: {error}", err=True)
             ctx.exit(error.exit_status)
+        except MemoryError:
+            click.echo(
+                "Error: Out of memory. Give synth 4 GB, or ask for a smaller cluster or file.", err=True
+            )
+            ctx.exit(SynthError.exit_status)
 
 
 @click.group(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -13,6 +14,7 @@ from synth.costmodel.curve import KNOT_BYTES, Curve, Term, assumed_among
 from synth.costmodel.rates import by_kind, link_constants
 from synth.costmodel.traffic import Routes, require_ranks, route
 from synth.schedule import Moves, Schedule
+from synth.schedule.ranged import RangedSchedule
 from synth.topology.model import Cluster
 
 _LEAST_SLICE_BYTES = 32 << 10  # of the largest transfer
@@ -30,48 +32,111 @@ class Transfers:
     routes: Routes
 
 
+@dataclass(frozen=True, eq=False)
+class _Stages:
+    """A schedule's routed flows, stage by stage."""
+
+    routes: Routes
+    shares: csr_array  # [stage, flow], of the message
+    counts: csr_array  # [stage, flow], of transfers
+    latency_us: float
+    largest_share: float  # of one transfer
+    alone_us: (
+        Floats  # of each stage and for each byte: one transfer's way through it, if that has several hops
+    )
+
+
 def busiest_link(cluster: Cluster, schedule: Schedule) -> tuple[float, int]:
     """The time that the busiest link needs for each byte of the message, and that link."""
-    if not len(schedule.moves):
+    if not schedule.rows:
         return 0.0, 0
-    transfers = route_transfers(cluster, schedule)
-    us_per_byte = transfers.flow_share @ transfers.routes.load * transfers.routes.us_per_byte(cluster)
-    return float(us_per_byte.max()), int(transfers.routes.links[us_per_byte.argmax()])
+    if isinstance(schedule, RangedSchedule):
+        routes, flow_share = (stages := _ranged_stages(cluster, schedule)).routes, stages.shares.sum(axis=0)
+    else:
+        routes, flow_share = (transfers := route_transfers(cluster, schedule)).routes, transfers.flow_share
+    us_per_byte = flow_share @ routes.load * routes.us_per_byte(cluster)
+    return float(us_per_byte.max()), int(routes.links[us_per_byte.argmax()])
 
 
 def analyse_schedule(cluster: Cluster, schedule: Schedule) -> Curve:
     """The message is cut into as many slices as is quickest, which follow each other through the stages.
 
-    A stage holds the transfers with equally many hops before them. The first slice pays every stage's
-    busiest link, and each further one the busiest link of all. For an uneven all-to-all, the size is the
-    most that one rank sends.
+    A stage holds the transfers with equally many hops before them, or one phase of a schedule by ranges. The
+    first slice pays every stage's busiest link, and each further one the busiest link of all. For an uneven
+    all-to-all, the size is the most that one rank sends.
     """
-    if not len(schedule.moves):
+    if not schedule.rows:
         return Curve(0.0, (Term.line("nothing to send", 0.0, 0.0),))
-    transfers = route_transfers(cluster, schedule)
-    routes = transfers.routes
-    hop_us = by_kind(cluster, "hop_us")
-    flow_hop_us = hop_us[routes.paths.kind] + routes.paths.latency_us
-    stage, latency_us = _stages(
-        schedule.by_chunk, transfers.of_move, flow_hop_us[transfers.flows].max(axis=0)
+    stages = (
+        _ranged_stages(cluster, schedule)
+        if isinstance(schedule, RangedSchedule)
+        else _listed_stages(cluster, schedule)
     )
-
-    cells = np.tile(stage, len(transfers.flows)), transfers.flows.ravel()
-    shares = csr_array((np.tile(transfers.share, len(transfers.flows)), cells))
-    counts = csr_array((np.ones(transfers.flows.size), cells))
-    bytes_us = csr_array((shares @ routes.load).multiply(routes.us_per_byte(cluster)))
-    messages_us = csr_array((counts @ routes.messages).multiply(routes.us_per_message(cluster)))
+    routes, latency_us = stages.routes, stages.latency_us
+    bytes_us = csr_array((stages.shares @ routes.load).multiply(routes.us_per_byte(cluster)))
+    messages_us = csr_array((stages.counts @ routes.messages).multiply(routes.us_per_message(cluster)))
     link_bytes_us, link_messages_us = bytes_us.sum(axis=0), messages_us.sum(axis=0)
 
-    further_us = _busiest_us(csr_array(link_bytes_us[None]), csr_array(link_messages_us[None]))
-    sliced_us = _sliced_us(_busiest_us(bytes_us, messages_us), further_us, float(transfers.share.max()))
+    first_us = _busiest_us(bytes_us, messages_us, stages.alone_us)
+    further_us = _busiest_us(csr_array(link_bytes_us[None]), csr_array(link_messages_us[None]), np.zeros(1))
+    sliced_us = _sliced_us(first_us, further_us, stages.largest_share)
     name = f"link {cluster.link_name(int(routes.links[link_bytes_us.argmax()]))}"
-    window_us_per_byte = transfers.flow_share * routes.round_trip_us(hop_us) / routes.window_bytes
+    round_trip_us = routes.round_trip_us(by_kind(cluster, "hop_us"))
+    window_us_per_byte = stages.shares.sum(axis=0) * round_trip_us / routes.window_bytes
     terms = (
         Term(name, KNOT_BYTES, latency_us + sliced_us, float(link_bytes_us.max())),
         Term.line("bytes in flight on the long link", latency_us, float(window_us_per_byte.max())),
     )
     return Curve(0.0, terms, assumed_among(cluster, link_constants(np.unique(routes.paths.kind).tolist())))
+
+
+def _listed_stages(cluster: Cluster, schedule: Schedule) -> _Stages:
+    transfers = route_transfers(cluster, schedule)
+    routes = transfers.routes
+    hop_us = by_kind(cluster, "hop_us")[routes.paths.kind] + routes.paths.latency_us
+    stage, latency_us = _stages(schedule.by_chunk, transfers.of_move, hop_us[transfers.flows].max(axis=0))
+    cells = np.tile(stage, len(transfers.flows)), transfers.flows.ravel()
+    shares = csr_array((np.tile(transfers.share, len(transfers.flows)), cells))
+    counts = csr_array((np.ones(transfers.flows.size), cells))
+    return _Stages(
+        routes, shares, counts, latency_us, float(transfers.share.max()), np.zeros(shares.shape[0])
+    )
+
+
+@lru_cache(maxsize=1)
+def _ranged_stages(cluster: Cluster, schedule: RangedSchedule) -> _Stages:
+    """A phase lasts as long as its slowest group, whose every hop is taken to be as slow as its slowest."""
+    require_ranks(cluster, schedule.collective.ranks)
+    flows, chunks, phases = schedule.flows, schedule.collective.buffer_chunks, len(schedule.first_steps) - 1
+    ways = [(flows.dst, flows.src) if backwards else (flows.src, flows.dst) for backwards in schedule.passes]
+    src, dst = np.concatenate(ways, axis=1)
+    first, pair = group_rows(src, dst)
+    cells = (flows.phase + phases * np.arange(len(ways))[:, None]).ravel(), pair
+    shares, counts = (
+        csr_array((np.tile(each, len(ways)), cells)) for each in (flows.chunks / chunks, flows.messages)
+    )
+    routes = route(cluster, src[first], dst[first], shares.sum(axis=0))
+
+    def along_trees(of_pair: Floats, times: Floats | float = 1.0) -> Floats:
+        of_flow, slowest, by_phase = (
+            of_pair[pair[: len(flows.src)]],
+            np.zeros(len(flows.depth)),
+            np.zeros(phases),
+        )
+        np.maximum.at(slowest, flows.meeting, of_flow)
+        of_meeting = (
+            np.minimum(slowest * flows.depth, np.bincount(flows.meeting, of_flow, len(slowest))) * times
+        )
+        np.maximum.at(by_phase, flows.phase, of_meeting[flows.meeting])
+        return np.tile(by_phase, len(ways))
+
+    hop_us = by_kind(cluster, "hop_us")[routes.paths.kind] + routes.paths.latency_us
+    load = routes.load
+    byte_us = np.maximum.reduceat(load.data * routes.us_per_byte(cluster)[load.indices], load.indptr[:-1])
+    alone_us = along_trees(byte_us, flows.largest / chunks)
+    return _Stages(
+        routes, shares, counts, float(along_trees(hop_us).sum()), flows.largest.max() / chunks, alone_us
+    )
 
 
 def route_transfers(cluster: Cluster, schedule: Schedule) -> Transfers:
@@ -140,12 +205,13 @@ def _sliced_us(first_us: Floats, further_us: Floats, largest_share: float) -> Fl
     return np.maximum.accumulate(time_us.min(axis=0))
 
 
-def _busiest_us(bytes_us: csr_array, messages_us: csr_array) -> Floats:
+def _busiest_us(bytes_us: csr_array, messages_us: csr_array, least_us: Floats) -> Floats:
     """At each knot, the sum over rows of the busiest link: the one with most bytes, or most messages."""
     both = bytes_us + 1j * messages_us
     starts = both.indptr[:-1][np.diff(both.indptr) > 0]
     by_bytes = np.maximum.reduceat(both.data, starts)  # complex numbers compare by their real part first
     by_messages = np.maximum.reduceat(both.data.imag + 1j * both.data.real, starts)
+    by_bytes.real = np.maximum(by_bytes.real, least_us[np.diff(both.indptr) > 0])
     lines = np.array([by_bytes.real, by_bytes.imag, by_messages.imag, by_messages.real])[:, :, None]
     return np.array(
         [np.maximum(lines[0] * size + lines[1], lines[2] * size + lines[3]).sum() for size in KNOT_BYTES]

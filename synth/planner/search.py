@@ -103,7 +103,7 @@ class Search:
         fits, max_peers = partial(target.fits, call=call), target.max_peers(solver.cluster, call)
 
         def solved_by(solver: Solver) -> Iterator[Schedule]:
-            found = solver.schedules(call.size_bytes, fits, max_peers)
+            found = solver.schedules(call.size_bytes, fits, max_peers, target.ranged)
             return with_switched(solver.cluster, found, target.lone_sums) if target.switches else found
 
         coming = solved_by(solver) if given is None else iter(given)
@@ -185,10 +185,9 @@ class Search:
     def _enter(self, schedule: Schedule) -> _Entrant:
         cluster, size_bytes = self.solver.cluster, self.call.size_bytes
         schedule = schedule if target_for(self.call.target).switches else schedule.without_switch()
-        columns = *schedule.moves.columns, schedule.moves.switched
-        key = schedule.collective.split, *(hash(column.tobytes()) for column in columns)
+        key = schedule.collective.split, *(hash(column.tobytes()) for column in schedule.columns)
         if key not in self.entrants:
-            self.solver.budget.spend(5 + len(schedule.moves) / 1000)
+            self.solver.budget.spend(5 + schedule.rows / 1000)
             load_us = busiest_link(cluster, schedule)[0] * size_bytes if self.objective == "links" else 0.0
             self.entrants[key] = _Entrant(
                 schedule, float(analyse_schedule(cluster, schedule).time_us(size_bytes)), load_us

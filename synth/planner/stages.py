@@ -8,7 +8,10 @@ import numpy as np
 
 from synth.arrays import group_rows
 from synth.schedule import Schedule
+from synth.schedule.ranged import RangedSchedule
 from synth.topology.model import Cluster, LinkKind
+
+_SAMPLE = 256  # pairs that tell what kind of link a phase uses
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class Stage:
 
 
 def stages_of(cluster: Cluster, schedule: Schedule) -> tuple[Stage, ...]:
+    if isinstance(schedule, RangedSchedule):
+        return _phases_of(cluster, schedule)
     moves = schedule.by_sender
     if not len(moves):
         return ()
@@ -48,6 +53,26 @@ def stages_of(cluster: Cluster, schedule: Schedule) -> tuple[Stage, ...]:
     columns = step[heads], kind[heads], moves.reduces[heads], peers, largest
     rows = zip(*(column.tolist() for column in columns), strict=True)
     return _merged([Stage(at, at, LinkKind(link).name.lower(), *rest) for at, link, *rest in rows])
+
+
+def _phases_of(cluster: Cluster, schedule: RangedSchedule) -> tuple[Stage, ...]:
+    flows, spreads, steps = schedule.flows, schedule.spreads, schedule.first_steps.tolist()
+    stages = []
+    for turn, backwards in enumerate(schedule.passes):
+        for phase in np.unique(flows.phase).tolist():
+            src, dst = flows.src[flows.phase == phase], flows.dst[flows.phase == phase]
+            link = LinkKind(int(cluster.paths(src[:_SAMPLE], dst[:_SAMPLE]).kind.max())).name.lower()
+            first, end = (
+                (steps[-1] - steps[phase + 1], steps[-1] - steps[phase])
+                if backwards
+                else (turn * steps[-1] + each for each in steps[phase : phase + 2])
+            )
+            peers, largest = (
+                np.bincount(dst if backwards else src).max(),
+                spreads.chunks[spreads.phase == phase].max(),
+            )
+            stages.append(Stage(first, end - 1, link, backwards, int(peers), int(largest)))
+    return _merged(sorted(stages, key=lambda stage: stage.first_step))
 
 
 def _merged(stages: list[Stage]) -> tuple[Stage, ...]:

@@ -13,12 +13,17 @@ from synth.arrays import Ints, group_rows, random_words, runs, sort_order
 from synth.collective import EVERY
 from synth.errors import VerificationError
 from synth.schedule.model import Moves, Schedule
+from synth.schedule.ranged import RangedSchedule
+from synth.schedule.ranged_checker import check_ranged
 
 _Words = NDArray[np.uint64]
 
 
 def check_schedule(schedule: Schedule) -> None:
     """Raise `VerificationError` unless the schedule performs its collective, with equal bits everywhere."""
+    if isinstance(schedule, RangedSchedule):
+        check_ranged(schedule)
+        return
     _check_ranges(schedule)
     if schedule.moves.switched.any():
         _check_switch(schedule)

@@ -108,6 +108,15 @@ class Schedule:
         """A schedule that lists all of its moves."""
         return Schedule(algorithm, collective, moves, Shifts.trivial(collective.ranks))
 
+    @property
+    def rows(self) -> int:
+        """How many it stores."""
+        return len(self.moves)
+
+    @property
+    def columns(self) -> tuple[Ints | Bools, ...]:
+        return *self.moves.columns, self.moves.switched
+
     @cached_property
     def expanded(self) -> Schedule:
         """The same schedule with every move listed, sorted by step, transfer and chunk."""

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
+from dataclasses import fields
 from typing import Annotated, Any
 
 import msgspec
@@ -13,15 +15,20 @@ from synth.errors import InputError
 from synth.files import StrPath, read_text
 from synth.kinds import Kind
 from synth.schedule.model import Moves, Schedule
+from synth.schedule.ranged import NO_MEMBER, RangedSchedule, Spreads
 from synth.shifts import Shifts
 
 FORMAT = 1
 SWITCHED_FORMAT = 2
 """With the column `switched`. A schedule that has no such move keeps the older format."""
 
+RANGED_FORMAT = 3
+"""With `ranges` in place of `moves`."""
+
 MAX_FILE_BYTES = 1 << 30
 
 _Index = Annotated[int, msgspec.Meta(ge=0, le=1 << 60)]
+_Flag = Annotated[int, msgspec.Meta(ge=0, le=1)]
 _Count = Annotated[int, msgspec.Meta(ge=1, le=1 << 20)]
 
 
@@ -37,12 +44,27 @@ class _Symmetry(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
 
 
 class _Moves(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
-    step: list[_Index]
-    src: list[_Index]
-    dst: list[_Index]
-    chunk: list[_Index]
-    reduces: list[Annotated[int, msgspec.Meta(ge=0, le=1)]]
-    switched: list[Annotated[int, msgspec.Meta(ge=0, le=1)]] | None = None
+    """Columns of `_Index`. A file's come as JSON text, and are decoded one at a time to save memory."""
+
+    step: Any
+    src: Any
+    dst: Any
+    chunk: Any
+    reduces: Any
+    switched: Any = None
+
+
+class _Ranges(msgspec.Struct, forbid_unknown_fields=True):
+    order: list[_Index]
+    members: list[_Index]
+    sizes: list[_Count]
+    trees: Annotated[
+        list[
+            Annotated[list[Annotated[int, msgspec.Meta(ge=-1, le=1 << 10)]], msgspec.Meta(max_length=1 << 10)]
+        ],
+        msgspec.Meta(min_length=1, max_length=1 << 16),
+    ]
+    spreads: dict[str, list[Annotated[int, msgspec.Meta(ge=0, le=1 << 30)]]]
 
 
 class _Document(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -50,15 +72,18 @@ class _Document(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     algorithm: str
     collective: Kind
     ranks: _Count
-    split: _Count
+    split: Annotated[int, msgspec.Meta(ge=1, le=1 << 40)]
     symmetry: _Symmetry
-    moves: _Moves
+    moves: _Moves | None = None
     root: _Index = 0
     pieces: _Pieces | None = None
+    ranges: _Ranges | None = None
 
 
 def to_document(schedule: Schedule) -> dict[str, Any]:
     """The schedule in JSON's types."""
+    if isinstance(schedule, RangedSchedule):
+        return _ranged_document(schedule)
     collective, grid = schedule.collective, schedule.symmetry.grid.ravel()
     in_order = np.array_equal(grid, np.arange(collective.ranks))
     pieces, moves = collective.pieces, schedule.moves
@@ -77,18 +102,51 @@ def to_document(schedule: Schedule) -> dict[str, Any]:
     return dict(msgspec.to_builtins(document))
 
 
+def _ranged_document(schedule: RangedSchedule) -> dict[str, Any]:
+    collective, trees = schedule.collective, [row[row != NO_MEMBER].tolist() for row in schedule.parents]
+    spreads = {name: column.tolist() for name, column in vars(schedule.spreads).items()}
+    ranges = _Ranges(
+        schedule.order.tolist(), schedule.members.tolist(), np.diff(schedule.starts).tolist(), trees, spreads
+    )
+    head = (
+        RANGED_FORMAT,
+        schedule.algorithm,
+        collective.kind,
+        collective.ranks,
+        collective.split,
+        _Symmetry([]),
+    )
+    return dict(msgspec.to_builtins(_Document(*head, root=collective.root, ranges=ranges)))
+
+
 def from_document(document: object, source: str = "The schedule") -> Schedule:
     """The schedule that `to_document` gave. It is well formed, but not yet checked."""
-    if isinstance(document, dict) and document.get("format", FORMAT) not in (FORMAT, SWITCHED_FORMAT):
-        raise InputError(f"{source} has format {document['format']!r}, not 1 or 2. Upgrade synth to read it.")
+    if isinstance(document, dict) and document.get("format", FORMAT) not in (
+        FORMAT,
+        SWITCHED_FORMAT,
+        RANGED_FORMAT,
+    ):
+        raise InputError(f"{source} has format {document['format']!r}, not 1 to 3. Upgrade synth to read it.")
     try:
         stored = msgspec.convert(document, _Document)
-        moves = Moves.of(*_columns(stored.moves))
-        return Schedule(stored.algorithm, _collective(stored), moves, _symmetry(stored))
+        if stored.ranges and not stored.moves:
+            return _ranged(stored, stored.ranges)
+        if stored.ranges or not stored.moves or stored.split > 1 << 20:
+            raise ValueError("it needs either `moves`, with a `split` of at most 2**20, or `ranges`")
+        return Schedule(stored.algorithm, _collective(stored), _moves(stored.moves), _symmetry(stored))
     except (msgspec.ValidationError, ValueError) as error:
         raise InputError(
             f"{source} is no valid schedule: {error}. Write it again with synth plan."
         ) from error
+
+
+def from_fields(texts: Mapping[str, msgspec.Raw], source: str) -> Schedule:
+    """From a file's JSON object, whose values are still text."""
+    document = {}
+    for name, text in texts.items():
+        is_table = name == "moves" and bytes(memoryview(text)[:1]) == b"{"
+        document[name] = msgspec.json.decode(text, type=dict[str, msgspec.Raw] if is_table else Any)
+    return from_document(document, source)
 
 
 def encode_schedule(schedule: Schedule) -> bytes:
@@ -97,21 +155,64 @@ def encode_schedule(schedule: Schedule) -> bytes:
 
 def read_schedule(path: StrPath) -> Schedule:
     try:
-        document = msgspec.json.decode(read_text(path, MAX_FILE_BYTES))
+        return from_fields(
+            msgspec.json.decode(read_text(path, MAX_FILE_BYTES), type=dict[str, msgspec.Raw]), str(path)
+        )
     except (msgspec.DecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}. Copy or write the file again.") from error
-    return from_document(document, str(path))
 
 
-def _columns(table: _Moves | _Pieces) -> list[Any]:
-    columns = [np.array(column, np.int64) for column in msgspec.structs.astuple(table) if column is not None]
+def _moves(table: _Moves) -> Moves:
+    columns = []
+    for name, given in msgspec.structs.asdict(table).items():
+        is_flag, read = (
+            name in ("reduces", "switched"),
+            msgspec.json.decode if isinstance(given, msgspec.Raw) else msgspec.convert,
+        )
+        if given is not None or name != "switched":
+            columns.append(
+                np.array(
+                    read(given, type=list[_Flag] if is_flag else list[_Index]),
+                    np.bool_ if is_flag else np.int64,
+                )
+            )
+    return Moves(*_alike(columns))
+
+
+def _ranged(stored: _Document, ranges: _Ranges) -> RangedSchedule:
+    names = [each.name for each in fields(Spreads)]
+    if {*ranges.spreads} != {*names} or sum(ranges.sizes) != len(ranges.members) or not ranges.order:
+        raise ValueError(
+            "its spreads lack a column, it has no parts, or the sizes of its groups do not add up"
+        )
+    spreads = Spreads(*_alike([np.array(ranges.spreads[name], np.int64) for name in names]))
+    if (
+        spreads.phase.max(initial=0) >= 1 << 10
+        or _collective(stored).buffer_chunks // len(ranges.order) > 1 << 20
+    ):
+        raise ValueError("it has over 1,024 phases, or over 2**20 pieces in a part")
+    width = max(1, *map(len, ranges.trees))
+    parents = np.array([tree + [NO_MEMBER] * (width - len(tree)) for tree in ranges.trees], np.int64)
+    order, members, starts = (
+        np.array(each, np.int64) for each in (ranges.order, ranges.members, [0, *ranges.sizes])
+    )
+    return RangedSchedule(
+        stored.algorithm, _collective(stored), order, members, starts.cumsum(), parents, spreads
+    )
+
+
+def _alike(columns: list[Any]) -> list[Any]:
     if len({len(column) for column in columns}) > 1:
         raise ValueError("its columns differ in length")
     return columns
 
 
 def _collective(stored: _Document) -> Collective:
-    pieces = None if stored.pieces is None else Pieces(*_columns(stored.pieces))
+    pieces = (
+        None
+        if stored.pieces is None
+        else Pieces(*_alike([np.array(each, np.int64) for each in msgspec.structs.astuple(stored.pieces)]))
+    )
     if (pieces is None) == (stored.collective is Kind.ALLTOALLV):
         raise ValueError("alltoallv, and nothing else, needs `pieces`")
     if stored.root >= stored.ranks:

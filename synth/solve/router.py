@@ -191,7 +191,7 @@ class Router:
         if self.network.members is not None or not self.templates:
             return
         if self.demand.multicast:
-            yield from composed_trees(self.network, self.hierarchy, self.demand.origins, self._solve_domain)
+            yield from composed_trees(self.network, self.hierarchy, self.demand.origins, self.solve_domain)
         else:
             yield from self.hierarchy.paths(self.demand.origins, inside_paths(self.network, self.hierarchy))
 
@@ -199,14 +199,14 @@ class Router:
         """A lone root reaches every rail of its domain by lending its chunks to the other members."""
         if self.root is not None and self.demand.multicast and self.templates:
             helpers = np.flatnonzero(self.hierarchy.domain == self.hierarchy.domain[self.root])[:_FLAT_RANKS]
-            for _, trees in composed_trees(self.network, self.hierarchy, helpers, self._solve_domain):
+            for _, trees in composed_trees(self.network, self.hierarchy, helpers, self.solve_domain):
                 lent = handed_over(trees, self.root)
                 can_talk = self.network.can_talk(lent.hops.src, lent.hops.dst)
                 usable = can_talk.reshape(len(lent), -1).all(axis=1)
                 if usable.any():
                     yield Pool.of(self.network, lent[np.flatnonzero(usable)], self._bundled)
 
-    def _solve_domain(self, domain: Network) -> list[Trees]:
+    def solve_domain(self, domain: Network) -> list[Trees]:
         """The shallowest trees, the best with one tree per member, and a packing of four per member."""
         if domain.ranks == 1:
             return [Trees(np.full((1, 1), -1))]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain, takewhile
@@ -17,9 +18,10 @@ from synth.budget import Budget
 from synth.collective import Collective
 from synth.costmodel.links import analyse_schedule
 from synth.costmodel.switches import NO_SWITCH, switch_domains
-from synth.errors import LimitError
+from synth.errors import InfeasibleError, LimitError
 from synth.kinds import Kind
 from synth.schedule import Moves, Schedule
+from synth.schedule.ranged import KINDS as RANGED_KINDS
 from synth.shifts import Shifts
 from synth.solve.choice.dealing import for_allreduce
 from synth.solve.ordering.slot_schedules import SlotSchedules
@@ -35,6 +37,8 @@ from synth.solve.sketch import Sketch
 from synth.solve.templates.baselines import BASELINES
 from synth.solve.templates.exchanges import exchange_schedules, outer_exchanges
 from synth.solve.templates.gathered import gathered
+from synth.solve.tiered.planning import tiered_schedules
+from synth.topology.domains import peer_domains
 from synth.topology.model import Cluster
 
 MAX_ROUTES = 1 << 22
@@ -49,6 +53,8 @@ _REPAIRED_HOPS = 1 << 20  # in all the routings that are repaired for one call
 _HEALTHY_WORK = 300  # for finding them
 _MAX_EXCHANGE = 1 << 9  # ranks that exchange their sums, over all chunks
 _DIRECT_ROUTES = 512  # up to here, faults and sketches are solved for directly, and not only repaired
+_TIERED_RANKS, _TIERED_ORBITS = 64, 8  # past both, schedules by ranges compete
+_TIERED_ONLY_ROUTES = 1 << 17
 _BASELINE_RANKS = 32
 _FALLBACK_RANKS = 128
 _FAR_LEVELS = ("pod", "region")
@@ -84,24 +90,38 @@ class Solver:
             return self.point_to_point_us_per_byte
         if self.kind is Kind.ALLREDUCE:
             return allreduce_bound_us(self.cluster, in_switch=True)
-        root = self.root if self.kind.rooted else None
-        return cut_bound_us(self.cluster, demand, root) / shares(self.kind, self.cluster.ranks)
+        return self._cut_us_per_byte
 
     @cached_property
     def point_to_point_us_per_byte(self) -> float:
         """No point-to-point plan is quicker, for each byte of the message. A sketch does not change it."""
         if self.cluster.ranks == 1:
             return 0.0
-        if self.kind is Kind.ALLREDUCE or self._slots.suffice:
-            return self._router.cut_us / self.cluster.ranks
+        if self.kind is Kind.ALLREDUCE or self._routes > _TIERED_ONLY_ROUTES or self._slots.suffice:
+            return self._cut_us_per_byte
         if self.sketch and self.cluster.healthy() is not self.cluster:
             return replace(self, sketch=None).point_to_point_us_per_byte
         router = self._relaxed if self.sketch else self._router
         has_lp = router.has_lp and (self.sketch or self._solves_directly)
         return (router.packing.bound_us if has_lp else router.cut_us) / shares(self.kind, self.cluster.ranks)
 
-    def schedules(self, size_bytes: int, fits: Fits, max_peers: int | None = None) -> Iterator[Schedule]:
+    def schedules(
+        self, size_bytes: int, fits: Fits, max_peers: int | None = None, ranged: bool = False
+    ) -> Iterator[Schedule]:
         """Schedules that fit, each found when it is asked for. Those that take little work come first."""
+        found = False
+        if ranged and self._needs_tiers:
+            with suppress(*[InfeasibleError] * (self._routes <= MAX_ROUTES)):
+                for schedule in tiered_schedules(
+                    self.cluster, self.kind, self.root, size_bytes, self._trees_for
+                ):
+                    self.budget.spend(schedule.rows / 200)
+                    found = True
+                    yield schedule
+        if not found or self._routes <= _TIERED_ONLY_ROUTES:
+            yield from self._listed(size_bytes, fits, max_peers)
+
+    def _listed(self, size_bytes: int, fits: Fits, max_peers: int | None) -> Iterator[Schedule]:
         ranks, sketch, found = self.cluster.ranks, self.sketch, False
         if ranks == 1:
             yield Schedule.whole("local", Collective(self.kind, 1), Moves.join([]))
@@ -163,6 +183,43 @@ class Solver:
         if self.kind is Kind.ALLREDUCE and not fits(count):
             return (1, *(split for split in splits if not split & (split - 1)))
         return (1, *(split for split in splits if fits(split * count)))
+
+    @cached_property
+    def _routes(self) -> int:
+        """That the symmetry leaves to be found. A large cluster with faults is taken to have no symmetry."""
+        cluster = self.cluster
+        is_broken = cluster.description.faults and cluster.ranks**2 > MAX_ROUTES
+        return cluster.ranks * (cluster.ranks if is_broken else len(cluster.symmetry.representatives))
+
+    @cached_property
+    def _needs_tiers(self) -> bool:
+        """Where routing each share by itself would be slow or coarse, or a root must feed many domains."""
+        cluster = self.cluster
+        if (
+            self.kind not in RANGED_KINDS
+            or self.sketch
+            or not self.templates
+            or cluster.ranks <= _TIERED_RANKS
+        ):
+            return False
+        has_domains = cluster.machine.network is not None and bool(peer_domains(cluster).any())
+        return has_domains and (self.kind.rooted or self._routes > _TIERED_ORBITS * cluster.ranks)
+
+    def _trees_for(self, members: Ints) -> list[Ints]:
+        domain = Network(
+            self.cluster, Shifts.trivial(len(members)), members=members, both_ways=self.kind is Kind.ALLREDUCE
+        )
+        router = Router(domain, Demand(True, np.arange(len(members))), None, 0, Budget())
+        return [trees.ranks for trees in router.solve_domain(domain)[-4:]]
+
+    @cached_property
+    def _cut_us_per_byte(self) -> float:
+        if self.kind is Kind.ALLREDUCE:
+            return allreduce_bound_us(self.cluster)
+        demand = Demand.of(self.kind, Shifts.trivial(self.cluster.ranks), self.root)
+        return cut_bound_us(self.cluster, demand, self.root if self.kind.rooted else None) / shares(
+            self.kind, self.cluster.ranks
+        )
 
     @cached_property
     def _router(self) -> Router:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 import msgspec
 
@@ -13,6 +14,7 @@ from synth.files import StrPath, read_bytes
 
 MAX_FILE_BYTES = 1 << 30
 
+_Form = TypeVar("_Form")
 _JSON = re.compile(rb"(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*\{")
 
 
@@ -26,16 +28,22 @@ class PlanFile:
         return PlanFile(str(path), read_bytes(path, MAX_FILE_BYTES))
 
     @cached_property
+    def fields(self) -> dict[str, msgspec.Raw]:
+        """Of its JSON object, with the values still as text; none unless it begins like one."""
+        return self._decoded(dict[str, msgspec.Raw]) or {}
+
+    @cached_property
     def json(self) -> object | None:
-        """Decoded once for all targets; None unless it begins like a JSON object."""
+        return self._decoded(object)
+
+    def has_key(self, key: str) -> bool:
+        return key in self.fields
+
+    def _decoded(self, form: type[_Form]) -> _Form | None:
         if not _JSON.match(self.content):
             return None
         encoding = "utf-16" if self.content[0] >= 0xFE else "utf-8-sig"
         try:
-            document: object = msgspec.json.decode(self.content.decode(encoding))
+            return msgspec.json.decode(self.content.decode(encoding), type=form)
         except (ValueError, RecursionError) as error:
             raise InputError(f"{self.path} is not valid JSON: {error}. Copy or write it again.") from error
-        return document
-
-    def has_key(self, key: str) -> bool:
-        return isinstance(self.json, dict) and key in self.json

@@ -13,7 +13,8 @@ from synth.costmodel.switches import unserved
 from synth.errors import VerificationError
 from synth.schedule import Schedule
 from synth.schedule.checker import check_schedule
-from synth.schedule.stored import encode_schedule, from_document
+from synth.schedule.ranged import RangedSchedule
+from synth.schedule.stored import encode_schedule, from_fields
 from synth.shifts import Shifts
 from synth.targets.call import Finding
 from synth.targets.plan_file import PlanFile
@@ -66,11 +67,16 @@ class ScheduleFile(Target[Schedule]):
         )
 
     def read(self, file: PlanFile) -> Schedule:
-        return from_document(file.json, file.path)
+        return from_fields(file.fields, file.path)
 
 
 def _pairs(schedule: Schedule, cluster: Cluster) -> Iterator[tuple[Ints, Ints]]:
     """The ranks that talk, in batches. If the cluster has the same symmetry, one pair per orbit will do."""
+    if isinstance(schedule, RangedSchedule):
+        flows = schedule.flows
+        rows = group_rows(flows.src, flows.dst)[0]
+        yield flows.src[rows], flows.dst[rows]  # paths are the same both ways
+        return
     moves, symmetry = schedule.by_sender, schedule.symmetry
     rows = group_rows(moves.src, moves.dst)[0]
     shifts = 1 if np.array_equal(symmetry.grid, cluster.symmetry.grid) else symmetry.order

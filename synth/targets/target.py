@@ -42,6 +42,8 @@ class Target(typing.Protocol[Program]):
     """Completes "the file is ..."."""
     uneven: bool = False
     """Whether it takes an uneven all-to-all."""
+    ranged: bool = False
+    """Whether it takes a schedule by ranges as it is, without listing its moves."""
     switches: bool = False
     """Whether it can sum and broadcast in the switch. If not, it makes switched moves one by one."""
     lone_sums: bool = True
@@ -69,7 +71,7 @@ class Target(typing.Protocol[Program]):
 
         It spends its work from the budget, and the planner stops asking. `near` is the best plan so far.
         """
-        budget.spend(2 + len(schedule.moves) / 1000)
+        budget.spend(2 + schedule.rows / 1000)
         yield self.compile(cluster, schedule, call, {})
 
     @abstractmethod

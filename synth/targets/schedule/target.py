@@ -12,6 +12,8 @@ from synth.topology.model import Cluster
 
 
 class Links(ScheduleFile):
+    ranged = True
+
     def fits(self, chunks: int, call: Call) -> bool:
         return chunks <= call.elements
 

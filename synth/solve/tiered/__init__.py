@@ -1,0 +1,1 @@
+"""Schedules for large clusters with faults or ragged ends, at a cost in proportion to their size."""

@@ -1,0 +1,112 @@
+"""Rings of rings along each rail, from the outermost tier inwards, so that a part enters each group once.
+
+Domains are cells of a grid with an axis for each tier. Parts are sorted by their cell's innermost place
+first, which makes all that one member of a ring holds a single range. Where a cell has no carrier, another
+member of its group stands in. It sends only a little more, since a ring's members pass everything on anyway.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from synth.arrays import Bools, Ints, group_rows, positions_within, sort_order
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    shape: tuple[int, ...]  # outermost tier first
+    cell: Ints  # of each domain
+
+    @staticmethod
+    def of(groups: list[Ints], domains: int, radix: int) -> Grid:
+        """`groups` give each domain's, from the innermost level. No ring has more than `radix` members."""
+        member: Ints = np.arange(domains)
+        digits: list[Ints] = []
+        for group in [*groups, np.zeros(domains, np.int64)]:
+            first, own = group_rows(group, member)
+            place = positions_within(np.bincount(group[first]))[own]
+            tiers = max(1, math.ceil(math.log(place.max() + 1, radix) - 1e-9))
+            for left in range(tiers, 0, -1):
+                width = radix if not digits else math.ceil((place.max() + 1) ** (1 / left) - 1e-9)
+                place, digit = np.divmod(place, width)
+                digits += [digit] * bool(digit.any())
+            member = group
+        shape = tuple(int(digit.max()) + 1 for digit in digits[::-1])
+        return Grid(shape, np.asarray(np.ravel_multi_index(digits[::-1], shape)))
+
+    def sorting_key(self, cell: Ints) -> Ints:
+        return np.asarray(np.ravel_multi_index(np.unravel_index(cell, self.shape)[::-1], self.shape[::-1]))
+
+
+@dataclass(frozen=True, eq=False)
+class Tier:
+    """Rings, as their members end to end; and for each range of parts, its ring and its holder's place."""
+
+    sizes: Ints
+    domains: Ints
+    rail: Ints  # of each ring
+    ring: Ints
+    place: Ints
+    first_part: Ints
+    end_part: Ints
+
+
+def holders(grid: Grid, carries: Bools) -> list[Ints]:
+    """Each is [rail, *grid.shape]. In the kth, domains stand in along the k innermost axes, or -1."""
+    held = np.full((carries.shape[1], math.prod(grid.shape)), -1)
+    held[:, grid.cell] = np.where(carries.T, np.arange(len(carries)), -1)
+    found = [held.reshape(-1, *grid.shape)]
+    for axis in range(len(grid.shape), 0, -1):
+        cells = _around(found[-1], axis)
+        found.append(
+            np.take_along_axis(cells, _stand_ins(cells[:, :, 0] >= 0)[:, :, None], 1).reshape(found[0].shape)
+        )
+    return found
+
+
+def tiers(grid: Grid, held: list[Ints], keys: Ints) -> Iterator[Tier]:
+    """`keys` are the parts' sorting keys, ascending."""
+    for axis, cells in enumerate((_around(each, axis) for axis, each in enumerate(held[-2::-1], 1)), 1):
+        (outer, width, inner), below = cells.shape, math.prod(grid.shape[: axis - 1])
+        exists = cells[:, :, 0] >= 0
+        key = grid.sorting_key(np.arange(width * inner)).reshape(width, inner)
+        first_part, end_part = np.searchsorted(keys, key), np.searchsorted(keys, key + below)
+        group, column = np.nonzero((exists.sum(1) > 1)[:, None] & (end_part > first_part).any(0))
+        ring, child = np.nonzero(exists[group])
+        sizes = np.bincount(ring, minlength=len(group))
+        place = np.full((len(group), width), -1)
+        place[ring, child] = positions_within(sizes) * _strides(sizes, inner > 1)[ring] % sizes[ring]
+        domains = cells[group[ring], child, column[ring]][sort_order(ring, place[ring, child])]
+        ring, child = np.nonzero((end_part > first_part).T[column])
+        cell = child, column[ring]
+        holder = place[ring, _stand_ins(exists)[group[ring], child]]
+        yield Tier(
+            sizes, domains, group // (outer // len(held[0])), ring, holder, first_part[cell], end_part[cell]
+        )
+
+
+def _around(cells: Ints, axis: int) -> Ints:
+    """As [all outer axes, this one, all inner ones]."""
+    return cells.reshape(math.prod(cells.shape[:axis]), cells.shape[axis], -1)
+
+
+def _stand_ins(exists: Bools) -> Ints:
+    """For each place: itself, or one that exists. Those take turns, each row beginning elsewhere."""
+    turn = (np.cumsum(~exists, axis=1) + np.arange(len(exists))[:, None]) % exists.sum(1, keepdims=True).clip(
+        1
+    )
+    others = np.take_along_axis(np.argsort(~exists, axis=1, kind="stable"), turn, 1)
+    return np.where(exists, np.arange(exists.shape[1]), others)
+
+
+def _strides(sizes: Ints, is_outer: bool) -> Ints:
+    """Outer rings visit their groups in different orders, and so use all links between those."""
+    strides = np.ones_like(sizes)
+    for size in np.unique(sizes).tolist() if is_outer else ():
+        coprimes = np.flatnonzero(np.gcd(np.arange(size), size) == 1)
+        strides[sizes == size] = np.resize(coprimes, np.count_nonzero(sizes == size))
+    return strides
