@@ -237,9 +237,13 @@ class Solver:
         ranks = self.cluster.ranks
         routes = len(router.demand.origins) * ranks
         if routes > MAX_ROUTES:
+            cause = "its faults" if self.cluster.description.faults else "its part-filled racks or pods"
+            has_tiers = self.kind in RANGED_KINDS and not self.sketch
             raise LimitError(
-                f"{ranks:,} GPUs with so little symmetry are past the limit of {MAX_ROUTES:,} routes "
-                "(2,048 GPUs without any). Drain any faulty nodes, or plan for a smaller group."
+                f"With {'the sketch' if self.sketch else cause}, this {self.kind} on {ranks:,} GPUs has so "
+                f"little symmetry that it is past the limit of {MAX_ROUTES:,} routes (2,048 GPUs without "
+                "any). Plan for a smaller group"
+                f"{', or use --target schedule' * has_tiers}."
             )
         chunks = (self.sketch and self.sketch.chunks) or 1
         is_far = not router.demand.multicast and router.hierarchy.domains == 1

@@ -24,9 +24,9 @@ from synth.solve.tiered.rings import Grid, holders, tiers
 from synth.solve.tiered.stripes import Rails, Stripes
 from synth.topology.model import Cluster
 
-_RADIX = 48  # a stand-in sends a ring's share more; and every member of a ring adds a hop
-_QUICK_RADICES, _QUICK_RANKS = (12, 4), 1 << 13  # for small messages, on clusters that afford more tries
-_HELPERS = 32  # for one whole stripe of a guest
+_RADIX = 32  # a stand-in sends a ring's share more; and every member of a ring adds a hop
+_QUICK_RADICES, _QUICK_RANKS = (8, 2), 1 << 13  # for small messages, on clusters that afford more tries
+_HELPERS = 48  # for one whole stripe of a guest
 _LEAST_PIECE_BYTES = 16
 
 
@@ -37,7 +37,7 @@ def tiered_schedules(
     rails = Rails.of(cluster)
     domains, some_rank = len(rails.rank), rails.rank.max(1)
     far = [level.group[some_rank] for level in cluster.levels[2:] if level.name != "leaf"]
-    is_roomy = bool(far) and np.bincount(far[0]).max() >= _RADIX / 3
+    is_roomy = bool(far) and np.bincount(far[0]).max() >= _RADIX / 2
     layouts = [far, []] if is_roomy else [[], far] if far else [[]]
     radices = (
         _RADIX,
@@ -46,13 +46,14 @@ def tiered_schedules(
     source = int(np.nonzero(rails.rank == root)[0][0]) if kind.rooted else None
     most_pieces = max(1, size_bytes // (_RADIX if kind.rooted else cluster.ranks) // _LEAST_PIECE_BYTES)
     stripes = Stripes.of(rails, 2 if kind is Kind.ALLREDUCE else 1, most_pieces, source)
+    outer_radix = 2 if kind is Kind.ALLREDUCE else 4  # few messages, or few phases to work out
     for radix in radices:
         for groups in layouts:
             phases = _Phases(
                 Builder(cluster, rails.rank, solve_domain),
                 rails,
                 stripes,
-                Grid.of(groups, domains, radix),
+                Grid.of(groups, domains, (radix, outer_radix)),
                 source,
             )
             order = phases.build(root, loads_both_ways=kind is Kind.ALLREDUCE)
@@ -88,7 +89,7 @@ class _Phases:
             builder.within(*np.nonzero(rank == root), (0, self.parts, 0, edges[-1]))  # type: ignore[call-arg, arg-type]
         held = holders(self.grid, self.stripes.carries & (np.diff(edges) > 0))
         early = self._hand_over(held[-1].reshape(len(held[-1]), -1))
-        for tier in tiers(self.grid, held, self.keys):
+        for tier in tiers(self.grid, held, self.keys, self.rails.collide):
             members, rail = rank[tier.domains, tier.rail.repeat(tier.sizes)], tier.rail[tier.ring]
             builder.around(
                 members,

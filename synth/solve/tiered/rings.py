@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from synth.arrays import Bools, Ints, group_rows, positions_within, sort_order
+from synth.arrays import Bools, Ints, group_rows, positions_within
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,18 +22,16 @@ class Grid:
     cell: Ints  # of each domain
 
     @staticmethod
-    def of(groups: list[Ints], domains: int, radix: int) -> Grid:
-        """`groups` give each domain's, from the innermost level. No ring has more than `radix` members."""
+    def of(groups: list[Ints], domains: int, radices: tuple[int, int]) -> Grid:
+        """`groups` give each domain's, innermost first. `radices` limit the inner and the other rings."""
         member: Ints = np.arange(domains)
         digits: list[Ints] = []
         for group in [*groups, np.zeros(domains, np.int64)]:
             first, own = group_rows(group, member)
             place = positions_within(np.bincount(group[first]))[own]
-            tiers = max(1, math.ceil(math.log(place.max() + 1, radix) - 1e-9))
-            for left in range(tiers, 0, -1):
-                width = radix if not digits else math.ceil((place.max() + 1) ** (1 / left) - 1e-9)
-                place, digit = np.divmod(place, width)
-                digits += [digit] * bool(digit.any())
+            while place.any():
+                place, digit = np.divmod(place, radices[bool(digits)])
+                digits.append(digit)
             member = group
         shape = tuple(int(digit.max()) + 1 for digit in digits[::-1])
         return Grid(shape, np.asarray(np.ravel_multi_index(digits[::-1], shape)))
@@ -68,8 +66,12 @@ def holders(grid: Grid, carries: Bools) -> list[Ints]:
     return found
 
 
-def tiers(grid: Grid, held: list[Ints], keys: Ints) -> Iterator[Tier]:
-    """`keys` are the parts' sorting keys, ascending."""
+def tiers(grid: Grid, held: list[Ints], keys: Ints, scatters: bool) -> Iterator[Tier]:
+    """`keys` are the parts' sorting keys, ascending.
+
+    Outer rings visit their groups in different orders, to use all links between those. If it `scatters`, so
+    do the innermost.
+    """
     for axis, cells in enumerate((_around(each, axis) for axis, each in enumerate(held[-2::-1], 1)), 1):
         (outer, width, inner), below = cells.shape, math.prod(grid.shape[: axis - 1])
         exists = cells[:, :, 0] >= 0
@@ -78,15 +80,17 @@ def tiers(grid: Grid, held: list[Ints], keys: Ints) -> Iterator[Tier]:
         group, column = np.nonzero((exists.sum(1) > 1)[:, None] & (end_part > first_part).any(0))
         ring, child = np.nonzero(exists[group])
         sizes = np.bincount(ring, minlength=len(group))
+        rail, position = group // (outer // len(held[0])), positions_within(sizes)
+        if inner > 1 or scatters:
+            turn = (rail + column * len(held[0]))[ring]
+            child = child[np.arange(len(ring)) - position + _zigzag(position, sizes[ring], turn)]
         place = np.full((len(group), width), -1)
-        place[ring, child] = positions_within(sizes) * _strides(sizes, inner > 1)[ring] % sizes[ring]
-        domains = cells[group[ring], child, column[ring]][sort_order(ring, place[ring, child])]
+        place[ring, child] = position
+        domains = cells[group[ring], child, column[ring]]
         ring, child = np.nonzero((end_part > first_part).T[column])
         cell = child, column[ring]
         holder = place[ring, _stand_ins(exists)[group[ring], child]]
-        yield Tier(
-            sizes, domains, group // (outer // len(held[0])), ring, holder, first_part[cell], end_part[cell]
-        )
+        yield Tier(sizes, domains, rail, ring, holder, first_part[cell], end_part[cell])
 
 
 def _around(cells: Ints, axis: int) -> Ints:
@@ -103,10 +107,7 @@ def _stand_ins(exists: Bools) -> Ints:
     return np.where(exists, np.arange(exists.shape[1]), others)
 
 
-def _strides(sizes: Ints, is_outer: bool) -> Ints:
-    """Outer rings visit their groups in different orders, and so use all links between those."""
-    strides = np.ones_like(sizes)
-    for size in np.unique(sizes).tolist() if is_outer else ():
-        coprimes = np.flatnonzero(np.gcd(np.arange(size), size) == 1)
-        strides[sizes == size] = np.resize(coprimes, np.count_nonzero(sizes == size))
-    return strides
+def _zigzag(position: Ints, size: Ints, turn: Ints) -> Ints:
+    """The member at each position of a ring. As in Walecki's construction, turns share hardly a pair."""
+    swing = (position // 2) * np.where(position % 2, -1, 1)
+    return np.where(position == 0, size - 1, (turn + swing) % (size - 1))

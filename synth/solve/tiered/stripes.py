@@ -27,6 +27,7 @@ class Rails:
 
     rank: Ints  # -1 where there is none
     gbs: Floats  # to and from the other domains
+    collide: bool  # whether some link is too narrow for all rails to go from one domain to the next
 
     @staticmethod
     def of(cluster: Cluster) -> Rails:
@@ -48,7 +49,10 @@ class Rails:
             slowness.data /= cluster.rates_gbs[slowness.indices]
             per_gb = slowness.max(axis=1).toarray().ravel() * sharing[src]
             gbs[doubtful] = np.maximum(gbs[doubtful], np.divide(1, per_gb, out=0 * per_gb, where=per_gb > 0))
-        return Rails(rank, gbs)
+        src, dst = rank[:-1][:_PROBES], rank[1:][:_PROBES]
+        both_gbs = np.minimum(gbs[:-1], gbs[1:])[:_PROBES]
+        load = both_gbs[both_gbs > 0] @ cluster.paths(src[both_gbs > 0], dst[both_gbs > 0]).shares
+        return Rails(rank, gbs, bool((load * _FULL > cluster.rates_gbs).any()))
 
 
 @dataclass(frozen=True, eq=False)

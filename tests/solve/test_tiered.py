@@ -1,0 +1,138 @@
+"""Schedules by ranges for broken and ragged clusters, and their checker against the one for listed moves."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import synth
+from synth.costmodel.links import busiest_link
+from synth.errors import InfeasibleError, TopologyError, VerificationError
+from synth.kinds import Kind
+from synth.schedule.checker import check_schedule
+from synth.schedule.ranged import KINDS, RangedSchedule, Spreads
+from synth.schedule.stored import from_document, to_document
+from synth.solve.solver import Solver
+from synth.solve.tiered.planning import tiered_schedules
+
+STORED = Path(__file__).parents[1] / "stored" / "schedule-3.json"
+FABRICS = "rail-optimized", "rail-only", "fat-tree", "dragonfly"
+
+
+def cluster_with(folder, node, nodes, faults=(), fabric="rail-optimized"):
+    lines = "".join(f'"{name}" = {share}\n' for name, share in dict(faults).items())
+    node = f'"{node}"' if "{" not in node else node
+    (path := folder / "cluster.toml").write_text(
+        f'format = 1\nnode = {node}\nnodes = {nodes}\nfabric.kind = "{fabric}"\n[faults]\n{lines}'
+    )
+    return synth.cluster(path)
+
+
+def small_schedules(folder, count):
+    """On nodes of three GPUs, with dead and slow NICs and drained GPUs."""
+    link = '{ between = ["gpu[0-2]", "nvswitch"], bandwidth = "99 GB/s", kind = "nvlink" }'
+    node = f'{{ gpus = 3, nics = 3, nic_bandwidth = "10 GB/s", switches = ["nvswitch"], links = [{link}] }}'
+    rng = np.random.default_rng(0)
+    while count:
+        nodes, kind = int(rng.integers(2, 12)), KINDS[rng.integers(len(KINDS))]
+        faults = {}
+        for _ in range(rng.integers(5)):
+            part, share = [("nic", 0), ("nic", 0.4), ("gpu", 0)][rng.integers(3)]
+            faults[f"node{rng.integers(nodes)}/{part}{rng.integers(3)}"] = share
+        try:
+            cluster = cluster_with(folder, node, nodes, faults, FABRICS[rng.integers(4)])
+            root = int(rng.integers(cluster.ranks)) * kind.rooted
+            found = list(
+                tiered_schedules(
+                    cluster, kind, root, 16 * 32 * int(rng.integers(1, 8)), Solver(cluster, kind)._trees_for
+                )
+            )
+        except (InfeasibleError, TopologyError):
+            continue
+        count -= 1
+        yield cluster, found[rng.integers(len(found))]
+
+
+def passes(schedule):
+    try:
+        check_schedule(schedule)
+    except VerificationError:
+        return False
+    return True
+
+
+def damaged(schedule, rng):
+    """One spread is dropped, repeated, moved to another phase or tree, or given other chunks."""
+    rows, row, how = np.array(schedule.spreads.columns), rng.integers(schedule.rows), rng.integers(7)
+    if how == 0:
+        rows = np.delete(rows, row, 1)
+    elif how == 1:
+        rows = np.hstack([rows, rows[:, [row]]])
+    elif how < 5:
+        rows[0, row] = rng.integers(rows[0].max() + 2)
+    elif how == 5:
+        sizes = (schedule.parents > -2).sum(1)
+        rows[2, row] = rng.choice(np.flatnonzero(sizes == sizes[rows[2, row]]))
+    else:
+        at, end = [(3, len(schedule.order)), (5, schedule.pieces)][rng.integers(2)]
+        rows[at : at + 2, row] = np.sort(rng.choice(end + 1, 2, replace=False))
+    parts = schedule.order, schedule.members, schedule.starts, schedule.parents, Spreads(*rows)
+    return RangedSchedule(schedule.algorithm, schedule.collective, *parts)
+
+
+def test_the_checker_agrees_with_the_one_for_listed_moves(tmp_path):
+    """It is stricter in two ways: it refuses a needless copy, and one that follows another within a phase."""
+    rng, verdicts = np.random.default_rng(1), []
+    for cluster, schedule in small_schedules(tmp_path, 125):
+        assert passes(schedule) and passes(schedule.expanded)
+        assert busiest_link(cluster, schedule)[0] == pytest.approx(
+            busiest_link(cluster, schedule.expanded)[0]
+        )
+        again = from_document(json.loads(json.dumps(to_document(schedule))))
+        assert all(map(np.array_equal, again.columns, schedule.columns))
+        for other in (damaged(schedule, rng) for _ in range(4)):
+            verdicts.append((passes(other), passes(other.expanded)))
+    assert (True, False) not in verdicts
+    assert min(verdicts.count((True, True)), verdicts.count((False, False))) > 30
+    assert verdicts.count((False, True)) < 25
+
+
+@pytest.mark.parametrize(
+    ("node", "nodes", "fabric", "faults", "collective", "share"),
+    [
+        ("ndv5", 300, "rail-optimized", {"node5/nic3": 0, "node9": 0}, "allgather", 0.95),
+        ("ndv5", 300, "rail-only", {"node5/nic3": 0, "node6/nic4": 0.3}, "reducescatter", 0.95),
+        ("ndv5", 300, "rail-optimized", {"leaf3": 0, "spine1": 0}, "allgather", 0.9),
+        ("ndv5", 300, "rail-optimized", {"node5/nic3": 0, "node5/nic4": 0}, "allreduce", 0.88),
+        ("ndv5", 511, "dragonfly", {}, "allgather", 0.9),
+        ("gb200", 1025, "rail-optimized", {}, "allgather", 0.9),
+        ("mi300x", 300, "fat-tree", {"node1/gpu0-gpu1": 0, "node7/nic0": 0}, "allgather", 0.85),
+        ("ndv5", 512, "rail-optimized", {}, "broadcast", 0.85),
+    ],
+)
+def test_large_clusters_come_near_their_bound(tmp_path, node, nodes, fabric, faults, collective, share):
+    cluster = cluster_with(tmp_path, node, nodes, faults, fabric)
+    plan = synth.plan(cluster, collective, "64GB", target="schedule", effort="low")
+    assert share < plan.point_to_point_bound_us / plan.time_us <= 1
+    plan.write(tmp_path / "plan.json")
+    assert synth.verify(tmp_path / "plan.json", cluster=cluster).ok
+
+
+def test_a_target_that_lists_moves_names_the_true_cause(run, tmp_path):
+    result = run("plan", "gb200", "allgather", "--nodes", "1025", "--size", "1G", "--target", "torch")
+    assert "part-filled" in result.stderr and "--target schedule" in result.stderr
+
+
+def test_a_stored_schedule_opens_and_a_damaged_one_is_refused(run, tmp_path):
+    assert run("verify", STORED).exit_code == 0
+    stored = json.loads(STORED.read_text())
+    for key, value, status in (("sizes", [1], 2), ("trees", [[0]], 1), ("order", [0], 1), ("spreads", {}, 2)):
+        (tmp_path / "s.json").write_text(json.dumps(stored | {"ranges": stored["ranges"] | {key: value}}))
+        assert run("verify", tmp_path / "s.json").exit_code == status
+
+
+def test_running_out_of_memory_is_an_error_like_any_other(run, monkeypatch):
+    monkeypatch.setattr("synth.planner.planning._searched", lambda *_: np.empty(1 << 55))
+    result = run("plan", "ndv4", Kind.ALLGATHER, "--size", "1MB")
+    assert (result.exit_code, result.stderr.startswith("Error: Out of memory")) == (2, True)
