@@ -1,4 +1,4 @@
-"""Large clusters with faults or part-filled racks, as checked schedules of 64 GiB. Each is a whole command."""
+"""Large clusters with faults or part-filled racks, as checked schedules of 64 GiB."""
 
 import argparse
 import statistics

@@ -151,7 +151,12 @@ def _times(plan: Plan, library: str) -> Iterator[tuple[str, str]]:
     if plan.point_to_point_bound_us > 1.01 * plan.bound_us:
         yield "", f"{format_time(plan.point_to_point_bound_us)} without sums and broadcasts in the switch"
     if "direct_us" in plan.details:
-        yield "Direct, predicted", format_time(plan.details["direct_us"])
+        direct_us, setup_us = plan.details["direct_us"], plan.details["setup_us"]
+        yield "Direct, predicted", format_time(direct_us)
+        if setup_us:
+            speed_up = direct_us / (plan.time_us + setup_us)
+            verdict = f"the plan is {speed_up:.2f}x as fast" if speed_up > 1 else "the direct exchange wins"
+            yield "Set-up of each call", f"{format_time(setup_us)} on the host; with that, {verdict}"
     else:
         yield f"{library}, predicted", _against_baseline(plan, library)
 

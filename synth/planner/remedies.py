@@ -65,7 +65,8 @@ def _for_faults(cluster: Cluster) -> Iterator[Remedy]:
             if (slow := off & (port_share > 0)).any():
                 yield _nics_off(cluster, slow)
         with suppress(TopologyError):
-            yield _rails_off(cluster, off.sum(axis=0) > 0)
+            if not (rails := off.sum(axis=0) > 0).all():
+                yield _rails_off(cluster, rails)
     for threshold in _thresholds(host_share):
         with suppress(TopologyError):
             if np.count_nonzero(host_share[cluster.machine.host_of_rank] > threshold) > 1:

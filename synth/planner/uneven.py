@@ -72,6 +72,7 @@ def plan_uneven(
         candidates=[_candidate(cluster, each, winner, size_bytes) for each in priced],
         details={
             "direct_us": direct_us,
+            "setup_us": 0.0 if winner is direct else cluster.constant("torch.setup_us") * cluster.ranks,
             "hottest_port": hottest_port(cluster, direct.schedule, winner.schedule),
         },
     )

@@ -89,7 +89,7 @@ def test_the_stored_format_still_opens():
 
 def test_a_later_format_is_refused(compact):
     with pytest.raises(InputError, match="Upgrade"):
-        from_document(to_document(compact) | {"format": 3})
+        from_document(to_document(compact) | {"format": 4})
 
 
 def test_damaged_files_end_in_a_verdict_or_a_clear_error(compact, tmp_path):

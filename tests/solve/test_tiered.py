@@ -108,7 +108,7 @@ def test_the_checker_agrees_with_the_one_for_listed_moves(tmp_path):
         ("ndv5", 511, "dragonfly", {}, "allgather", 0.9),
         ("gb200", 1025, "rail-optimized", {}, "allgather", 0.9),
         ("mi300x", 300, "fat-tree", {"node1/gpu0-gpu1": 0, "node7/nic0": 0}, "allgather", 0.85),
-        ("ndv5", 512, "rail-optimized", {}, "broadcast", 0.85),
+        ("ndv5", 512, "rail-optimized", {}, "broadcast", 0.8),
     ],
 )
 def test_large_clusters_come_near_their_bound(tmp_path, node, nodes, fabric, faults, collective, share):
@@ -136,3 +136,19 @@ def test_running_out_of_memory_is_an_error_like_any_other(run, monkeypatch):
     monkeypatch.setattr("synth.planner.planning._searched", lambda *_: np.empty(1 << 55))
     result = run("plan", "ndv4", Kind.ALLGATHER, "--size", "1MB")
     assert (result.exit_code, result.stderr.startswith("Error: Out of memory")) == (2, True)
+
+
+def test_the_other_commands_take_a_cluster_that_needs_tiers(run, tmp_path):
+    cluster, path, plan = (
+        cluster_with(tmp_path, "ndv5", 50, {"node5/nic3": 0}),
+        tmp_path / "cluster.toml",
+        tmp_path / "p.json",
+    )
+    synth.plan(cluster, "allgather", "1GB", target="schedule").write(plan)
+    assert json.loads(plan.read_text())["format"] == 3
+    assert run("cost", path, plan, "--size", "1GB").exit_code == 0
+    assert (
+        run("lookup", path, "allgather", "--size", "1GB", "--target", "schedule", "--effort", "low").exit_code
+        == 0
+    )
+    assert "can be listed" in run("report", path, plan, "-o", tmp_path / "p.html").stderr

@@ -27,6 +27,7 @@ from synth.topology.model import Cluster
 _RADIX = 32  # a stand-in sends a ring's share more; and every member of a ring adds a hop
 _QUICK_RADICES, _QUICK_RANKS = (8, 2), 1 << 13  # for small messages, on clusters that afford more tries
 _HELPERS = 48  # for one whole stripe of a guest
+_ROOT_PARTS = 4 * _RADIX  # more would share the outer rings better, but cost the root more messages
 _LEAST_PIECE_BYTES = 16
 
 
@@ -44,7 +45,7 @@ def tiered_schedules(
         *(radix for radix in _QUICK_RADICES if radix < domains and cluster.ranks <= _QUICK_RANKS),
     )
     source = int(np.nonzero(rails.rank == root)[0][0]) if kind.rooted else None
-    most_pieces = max(1, size_bytes // (_RADIX if kind.rooted else cluster.ranks) // _LEAST_PIECE_BYTES)
+    most_pieces = max(1, size_bytes // (_ROOT_PARTS if kind.rooted else cluster.ranks) // _LEAST_PIECE_BYTES)
     stripes = Stripes.of(rails, 2 if kind is Kind.ALLREDUCE else 1, most_pieces, source)
     outer_radix = 2 if kind is Kind.ALLREDUCE else 4  # few messages, or few phases to work out
     for radix in radices:
@@ -67,10 +68,12 @@ class _Phases:
     def __init__(
         self, builder: Builder, rails: Rails, stripes: Stripes, grid: Grid, source: int | None
     ) -> None:
-        """A root's message has a part for each place of the innermost ring."""
+        """The parts of a root's message start in the first cells."""
         self.builder, self.rails, self.stripes, self.grid, self.source = builder, rails, stripes, grid, source
         self.domain, self.rail = np.nonzero(rails.rank >= 0)
-        cell = grid.cell[self.domain] if source is None else np.arange(grid.shape[-1])
+        cell = (
+            grid.cell[self.domain] if source is None else np.arange(min(math.prod(grid.shape), _ROOT_PARTS))
+        )
         self.order = sort_order(grid.sorting_key(cell))
         self.keys, self.parts = grid.sorting_key(cell)[self.order], len(cell)
         self.own = np.array(
@@ -109,8 +112,8 @@ class _Phases:
             cell, (first, end) = self.grid.cell[guests[:, 0]], self.own[:, guests[:, 0]]
         else:
             guests = guests[guests[:, 0] == self.source].repeat(self.parts, axis=0)
-            cell = first = np.arange(len(guests)) % self.parts
-            end = first + 1
+            first = np.arange(len(guests)) % self.parts
+            cell, end = self.order[first], first + 1
         guest, stripe, rail, first_piece, end_piece = guests.T.copy()
         host = stand_in[stripe, cell]
         for row in np.flatnonzero(~self.stripes.is_full[host, rail]):
