@@ -41,6 +41,7 @@ class _SpreadLogs(click.Command):
     "--measured", multiple=True, metavar="LOG...", help="nccl-tests logs whose timings overrule predictions."
 )
 @click.option("--time-limit", type=float, metavar="SECONDS", help="Stop each collective's search then.")
+@click.option("--scheduler", metavar="ADDRESS", help="Work on this Dask cluster.")
 @options.as_json
 def command(cluster: str, collectives: tuple[str, ...], as_json: bool, **settings: Any) -> None:
     """Write a bundle: plans for the sizes from 1 KiB to 16 GiB at which they beat NCCL by over 10%.

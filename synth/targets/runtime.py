@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from synth.kinds import Kind
 from synth.table import MAX_BYTES, Request, Table, TunerRow, usual_placement
 from synth.units import ELEMENT_BYTES
@@ -52,6 +54,10 @@ class Runtime(typing.Protocol):
     def requests(self, kinds: Sequence[Kind], dtype: str, effort: str) -> list[Request]:
         """The tables of a bundle."""
         return [Request(kind, usual_placement(kind), self.name, dtype, effort) for kind in kinds]
+
+    def adapted(self, table: Table, request: Request) -> Table | None:
+        """A table of `ANY_DTYPE` as the answer to this request; None if its data type needs other plans."""
+        return replace(table, request=request)
 
     def takes(self, kind: Kind, in_place: bool) -> bool:
         """Whether it runs any plan in this placement."""

@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from msgspec import json
 from msgspec.structs import replace
 
 from synth.files import data_folder
@@ -86,9 +87,11 @@ def gpu(name: str) -> Layer:
 
 
 def digest(name: str) -> str:
-    """Changes whenever one of the data files behind this catalogue name does."""
-    paths = [_FOLDER / "nodes" / f"{name}.toml", *_layer_files(node(name))]
-    return hashlib.sha256(b"\0".join(path.read_bytes().replace(b"\r", b"") for path in paths)).hexdigest()
+    """Covers all that a plan for this catalogue node depends on. Names and comments do not count."""
+    own, chip = node(name), gpu(node(name).gpu)
+    bare = replace(own, summary="", aliases=(), nic_names=(), nic_aliases=(), constants={})
+    values = sorted((key, float(constant.value)) for key, constant in constants(own, {}).items())
+    return hashlib.sha256(json.encode([bare, replace(chip, constants={}), values])).hexdigest()
 
 
 def constants(of: Node, own: Mapping[str, float | Constant]) -> dict[str, Constant]:

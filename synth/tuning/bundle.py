@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor
@@ -26,7 +27,7 @@ from synth.tuning.choices import CHOICES_FILE
 from synth.tuning.measured import Run, correction_of, read_runs
 from synth.tuning.tables import Supply
 from synth.tuning.tuner_rows import common_groups, tuner_rows
-from synth.tuning.workers import Workers
+from synth.tuning.workers import Workers, connected
 from synth.units import parse_dtype
 
 if TYPE_CHECKING:
@@ -64,6 +65,7 @@ def tune(
     groups: Iterable[str | Iterable[int]] | None = None,
     time_limit: float | None = None,
     executor: Executor | None = None,
+    scheduler: str | None = None,
     progress: Progress | None = None,
 ) -> Bundle:
     """Write a bundle for these collectives (by default all four) into the folder `output`.
@@ -71,7 +73,8 @@ def tune(
     A plan is kept only at sizes where it beats the stock library by more than 10%. `measured` names
     nccl-tests logs, whose timings overrule predictions. `time_limit` is in seconds for each collective.
     `groups` has the ranks of each communicator that NCCL's tuner should serve; by default, the usual ones.
-    The work goes to `executor`, or else to this machine's cores; the result is the same.
+    The work goes to `executor`, to the Dask cluster at `scheduler`, or else to this machine's cores; the
+    result is the same.
     """
     kinds = tuned_kinds(collectives)
     model = loading.cluster(cluster, nodes=nodes, fabric=fabric, ranks=ranks, hosts=hosts)
@@ -80,10 +83,11 @@ def tune(
     folder = checked_folder(output, runtime)
     options = parse_dtype(dtype), parse_effort(effort)
     requests = [replace(each, launch=parse_launch(launch)) for each in runtime.requests(kinds, *options)]
-    supply = Supply(model, workers=Workers(executor, progress), time_limit_s=time_limit)
+    supply = Supply(model, time_limit_s=time_limit)
     others = _checked_groups(model, groups) if runtime is stock else ()
     libraries = contents.compile_libraries(runtime)
-    with folders.drafting(folder) as draft:
+    with connected(scheduler) as dask, folders.drafting(folder) as draft:
+        supply = dataclasses.replace(supply, workers=Workers(executor or dask, progress))
         warnings = [*model.warnings, *inspect_folder(folder, runtime)]
         tables = contents.loadable(_tables(supply, requests, runs))
         rows, of_plans = contents.add_plans(draft, model, tables, supply.workers)

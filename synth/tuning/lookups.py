@@ -113,7 +113,7 @@ def _from_table(
     if node is None or not (nodes is None or type(nodes) is int):
         return None
     target = parse_target(target, catalogue.gpu(catalogue.node(node).gpu).vendor)
-    shelf = shipped.shelf_for(node, 1 if nodes is None else nodes)
+    shelf = shipped.shelf_for(node, 1 if nodes is None else nodes, target)
     table = shelf.find(_request(collective, in_place, target, dtype, effort)) if shelf else None
     if shelf is None or table is None:
         return None

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 
 import msgspec
 import numpy as np
@@ -19,7 +20,7 @@ from synth.costmodel.curve import launch_us
 from synth.errors import InfeasibleError, LimitError
 from synth.planner.search import Search
 from synth.schedule import Schedule
-from synth.schedule.stored import to_document
+from synth.schedule.stored import from_document, to_document
 from synth.solve.solver import Solver
 from synth.table import MIN_BYTES, Request, Row, Table, digest, usual_placement
 from synth.targets.call import Call
@@ -41,6 +42,7 @@ _WORTH_FINDING = 0.97  # of the best time so far
 _FLAT = 1.03  # sizes whose time is this near to the smallest size's want the same plan
 _OCTAVES_APART = {"low": 4, "normal": 2, "high": 1}  # the sizes searched at; twice that on a large cluster
 _LARGE_RANKS = 128
+_BORROWED_TRIES = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,12 +157,16 @@ class _Sweep:
 
 
 def sweep(
-    cluster: Cluster, requests: Mapping[Request, Correction], time_limit_s: float | None = None
+    cluster: Cluster,
+    requests: Mapping[Request, Correction],
+    time_limit_s: float | None = None,
+    known: Sequence[Table] | None = None,
 ) -> list[Table]:
     """A table for each of these requests, which differ only in their placement.
 
     The search is always made for the usual placement, and the other lowers its winners again. So a table
-    is the same whether or not it is asked for alone.
+    is the same whether or not it is asked for alone. With `known` tables, of any cluster of this shape,
+    their plans take the place of the search.
     """
     queue_pairs, first = best_queue_pairs(cluster), next(iter(requests))
     if runtime_for(first.target).plan_file is None:
@@ -170,7 +176,8 @@ def sweep(
     scout = _Sweep(cluster, usual, queue_pairs, requests.get(usual, requests[first]))
     solver = Solver(cluster, first.collective, budget=Budget(time_limit_s))
     try:
-        finds, refusal = _settled(scout, _explore(scout, solver)), None
+        found = _explore(scout, solver) if known is None else list(_borrowed(scout, known))
+        finds, refusal = _settled(scout, found), None
     except InfeasibleError as error:
         if not np.isfinite(scout.baseline_us).all():
             raise
@@ -216,6 +223,26 @@ def _explore(sweep: _Sweep, solver: Solver) -> list[_Find]:
         if not next(search.run(), None):
             search.winner()  # the target can lower nothing at all, and this says why
     return finds
+
+
+def _borrowed(sweep: _Sweep, known: Sequence[Table]) -> Iterator[_Find]:
+    """Each plan of these tables as it stands, if this cluster can run it, and lowered anew from there."""
+    cluster, target = sweep.cluster, target_for(sweep.request.target)
+    for table in (table for table in known if table.request == sweep.request):
+        for row in (row for row in table.rows if row.schedule):
+            spans = np.flatnonzero(
+                (row.min_bytes <= sweep.sizes[:, 0]) & (sweep.sizes[:, 1] <= row.max_bytes)
+            )
+            call = sweep.call(int(sweep.round_sizes[spans[len(spans) * 3 // 4]]))
+            schedule, same = from_document(table.schedules[str(row.schedule)]), None
+            with suppress(LimitError):
+                same = target.compile(cluster, schedule, call, row.lowering)
+                yield sweep.find(same, call)
+            with suppress(LimitError):
+                for compiled in islice(
+                    target.candidates(cluster, schedule, call, Budget(), same), _BORROWED_TRIES
+                ):
+                    yield sweep.find(compiled, call)
 
 
 def _searchable(sweep: _Sweep) -> list[int]:

@@ -9,15 +9,19 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import metadata
 from typing import TYPE_CHECKING, TypeVar
 
-from synth.errors import SynthError
+from synth.errors import InputError, SynthError
+from synth.version import __version__
 
 if TYPE_CHECKING:
     from synth.planner.search import Progress
 
 MAX_PROCESSES = 8  # each may hold a plan for 1,024 GPUs
+_CONNECT_S = 20  # to reach a scheduler, and again for its first worker
 
 _Task = TypeVar("_Task")
 _Result = TypeVar("_Result")
@@ -29,9 +33,10 @@ class Workers:
 
     executor: Executor | None = None
     progress: Progress | None = None
+    most_processes: int | None = None  # of its own
 
     def map(self, what: str, work: Callable[[_Task], _Result], tasks: Sequence[_Task]) -> Iterator[_Result]:
-        own = None if self.executor else _own_pool(len(tasks))
+        own = None if self.executor else _own_pool(min(len(tasks), self.most_processes or len(tasks)))
         executor = self.executor or own
         try:
             self._report(what, None)
@@ -49,6 +54,38 @@ class Workers:
     def _report(self, what: str, share: float | None) -> None:
         if self.progress:
             self.progress(what, share)
+
+
+@contextmanager
+def connected(scheduler: str | None) -> Iterator[Executor | None]:
+    """The workers of the Dask scheduler at this address. Dask gives a dead worker's tasks to the others."""
+    if scheduler is None:
+        yield None
+        return
+    try:
+        from distributed import Client, KilledWorker
+    except ImportError as error:
+        raise InputError("--scheduler needs Dask. Install collective-synth[dask].") from error
+    try:
+        client = Client(scheduler, timeout=_CONNECT_S, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"Cannot reach a Dask scheduler at {scheduler!r}. Start one, and give its tcp://HOST:PORT."
+        ) from error
+    with client:
+        try:
+            client.wait_for_workers(1, timeout=_CONNECT_S)
+            versions = set(client.run(metadata.version, "collective-synth").values())
+        except (TimeoutError, ImportError):
+            versions = set()
+        if versions != {__version__}:
+            raise InputError(
+                f"{scheduler} needs workers that all have synth {__version__}. Start some there."
+            )
+        try:
+            yield client.get_executor(pure=False)
+        except KilledWorker as error:
+            raise SynthError("Several Dask workers died on one task. Give each more memory.") from error
 
 
 def _own_pool(tasks: int) -> Executor | None:

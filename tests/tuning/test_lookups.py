@@ -200,6 +200,44 @@ def test_stored_tables_still_open_and_expand():
 REGENERATE = "Run `make tables`."
 
 
+def test_a_family_shares_plans_and_equal_machines_share_a_table(tmp_path, monkeypatch, request):
+    monkeypatch.setattr(shipped, "FOLDER", tmp_path)
+    monkeypatch.setattr(regenerate, "TUNED_KINDS", [Kind.ALLTOALL])
+    request.addfinalizer(forget)
+    forget()
+    words = ["ndv5-h200", "--nodes", "1", "--target", "mscclpp", "--target", "nccl", "--cores", "1"]
+    done = CliRunner().invoke(regenerate.command, words)
+    made = [str(Path(line.split(":")[0]).relative_to(tmp_path)) for line in done.output.splitlines()]
+    assert made == [f"{n}/1.{target}.json" for target in ("nccl", "mscclpp") for n in ("ndv5", "ndv5-h200")]
+    asked = {"collective": "alltoall", "size": "64K", "target": "mscclpp"}
+    own, equal, wider = (
+        synth.lookup(name, **asked, dtype=dtype)
+        for name, dtype in (("ndv5-h200", "bf16"), ("dgx-h200", "bf16"), ("dgx-h200", "float32"))
+    )
+    assert own == equal and (own.source, wider.source) == ("table", "table")
+    assert own.multiple_of_elements == 2 * wider.multiple_of_elements
+    wider.write(tmp_path / "plan.json")
+    (priced,) = synth.cost("dgx-h200", tmp_path / "plan.json", "64K")
+    assert wider.time_us == pytest.approx(priced.time_us, rel=0.01)
+    assert synth.lookup("ndv5", **asked, dtype="int8", time_limit=1e-9).source == "solved"
+
+
+def test_every_machine_with_a_current_gpu_is_shipped_or_equals_one_that_is():
+    digests = {catalogue.digest(node) for family in shipped.FAMILIES for node in family}
+    gpus = "h100", "h200", "b200", "b300", "gb200", "gb300", "mi300x", "mi355x"
+    assert {catalogue.digest(n) for n in catalogue.names() if catalogue.node(n).gpu in gpus} == digests
+
+
+@pytest.mark.parametrize("target", shipped.MOST_NODES)
+def test_no_table_of_another_target_is_stale(target):
+    for place in (place for family in shipped.families() for place in family if place.target == target):
+        if shelf := place.read():
+            assert shelf == shipped.shelf_for(*place), REGENERATE
+            assert shelf.cluster == synth.cluster(place.node, nodes=place.nodes).digest()
+            for table in shelf.tables if target != "nccl" else ():
+                assert_sound(shelf.with_schedules(table))
+
+
 @pytest.mark.parametrize("node", shipped.NODES)
 def test_shipped_tables_are_made_from_todays_inputs(node):
     for nodes in shipped.SCALES:

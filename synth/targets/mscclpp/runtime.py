@@ -8,7 +8,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from synth.table import Table
+from msgspec.structs import replace
+
+from synth.table import Request, Table
 from synth.targets.mscclpp import limits
 from synth.targets.runtime import Runtime, planned_kinds
 from synth.units import ELEMENT_BYTES
@@ -21,6 +23,17 @@ class Executor(Runtime):
     has_engine = True
     max_plan_bytes = limits.MIN_SIZE_BYTES  # any size may become the lower end of a plan's range
     max_scratch_bytes = limits.BUFFER_BYTES
+
+    def adapted(self, table: Table, request: Request) -> Table | None:
+        """Its sizes are multiples of bytes. Sums of single bytes are lowered in another way."""
+        width, made_for = (ELEMENT_BYTES[each.dtype] for each in (request, table.request))
+        if request.dtype not in limits.SUMMED_TYPES or width < made_for:
+            return None
+        rows = tuple(
+            replace(row, multiple_of_elements=max(row.multiple_of_elements * made_for // width, 1))
+            for row in table.rows
+        )
+        return replace(table, request=request, rows=rows)
 
     def environment(self, table: Table, folder: Path, plans: Sequence[str]) -> dict[str, str]:
         return {"SYNTH_PLAN_DIR": str(folder / "json-plans")}
