@@ -44,7 +44,7 @@ def compile_for_device(source: str, defined: Sequence[str], architecture: str) -
         std="c++17",
         arch=architecture,
         fma=False,
-        define_macro=list(defined),
+        define_macro=list(defined) or None,
         ptxas_options="-v",
     )
     log = io.StringIO()

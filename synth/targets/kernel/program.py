@@ -43,7 +43,7 @@ def windows(program: Program) -> int:
 
 def channels(program: Program) -> int:
     """To each peer."""
-    ops = (op for rank in program.ranks for op in rank.blocks[0].ops)
+    ops = (op for rank in program.ranks for block in rank.blocks for op in block.ops)
     return max((channel.number + 1 for op in ops for channel in getattr(op, "channels", ())), default=0)
 
 

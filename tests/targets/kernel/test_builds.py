@@ -35,6 +35,11 @@ def test_every_type_and_operator_does(number, element):
     assert_compiles_without_spills(kernel_named("switch").program, macros, ARCHITECTURES[1 + number % 2])
 
 
+def test_the_source_needs_no_macros():
+    pytest.importorskip("cuda.core")
+    assert builds.compile_for_device(source_of(kernel_named("writes").program), [], "sm_90")[0]
+
+
 def test_a_whole_rack_does():
     assert_compiles_without_spills(
         verified(two_shot(72), lanes=1, window_bytes=64, **PULL).program, builds.macros("float16"), "sm_100"

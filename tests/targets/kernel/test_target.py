@@ -66,3 +66,10 @@ def test_a_damaged_program_is_refused(run, tmp_path, old, new, status, cause):
     result = run("verify", path)
     assert (result.exit_code, cause in result.output) == (status, True), result.output
     assert run("cost", "ring:3", path, "--size", "1MB").exit_code != 0
+
+
+def test_a_rank_without_a_block_has_no_cost(run, tmp_path):
+    document = json.loads(STORED.read_text())
+    document["program"]["ranks"][0]["blocks"] = []
+    (path := tmp_path / "k.json").write_text(json.dumps(document))
+    assert "The plan is faulty" in run("cost", "ring:3", path, "--size", "1MB").output
