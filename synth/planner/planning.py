@@ -81,9 +81,6 @@ def plan(
         Kind.parse(collective),
     )
     machine = machine.ideal() if ideal else machine
-    objective = ("links" if ideal else "time") if objective is None else str(objective).lower()
-    if objective not in OBJECTIVES:
-        raise unknown_name("objective", objective, OBJECTIVES)
     max_scratch_bytes = None if max_scratch is None else parse_size(max_scratch, allow_zero=True)
     uneven: dict[str, Any] = {
         "matrix": matrix,
@@ -93,12 +90,16 @@ def plan(
     if kind is Kind.ALLTOALLV:
         _refuse(kind, size=size, root=root, algorithm=algorithm, protocol=protocol, sketch=sketch)
         _refuse(kind, min_size=min_size, max_size=max_size, in_place=in_place or None)
+        _refuse(kind, objective=objective, no_templates=not templates or None)
         _refuse(
             kind, launch=None if parse_launch(launch) == "stream" else launch, registered=registered or None
         )
         uneven |= {"target": target_for(target or ON_STOCK_TORCH).name, "effort": parse_effort(effort)}
         return plan_uneven(machine, combine=combine, max_scratch_bytes=max_scratch_bytes, **uneven)
     _refuse(kind, combine=combine or None, **uneven)
+    objective = ("links" if ideal else "time") if objective is None else str(objective).lower()
+    if objective not in OBJECTIVES:
+        raise unknown_name("objective", objective, OBJECTIVES)
     call = Call(
         target_for(target, machine.gpu.vendor).name,
         *_sizes(machine, kind, parse_dtype(dtype), size, min_size, max_size),

@@ -167,6 +167,8 @@ def test_the_time_limit_and_ctrl_c_give_the_best_plan_so_far():
         ("ndv4 allgather --size -4K", 2, "not positive"),
         ("ndv4 allgather --size 1M --nodes 0", 2, "nodes"),
         ("ndv4 allgather --size 1M --root 1", 2, "takes no --root"),
+        ("ndv4 alltoallv --objective links", 2, "takes no --objective"),
+        ("ndv4 alltoallv --no-templates", 2, "takes no --no-templates"),
         ("ndv4 gather --size 1M --root 8", 2, "0 to 7"),
         ("ndv4 allgather --size 1M --min-size 2M", 2, "outside the range"),
         ("ndv4 allgather --size 1M --algorithm rng", 2, "Did you mean 'ring'"),
