@@ -164,7 +164,8 @@ def _times(plan: Plan, library: str) -> Iterator[tuple[str, str]]:
 def _conditions(plan: Plan) -> Iterator[tuple[str, str]]:
     if plan.thread_blocks:
         sizes = f"{plan.min_bytes} to {plan.max_bytes} bytes"
-        yield "Serves", f"{sizes}, in multiples of {plan.multiple_of_elements} elements"
+        multiple = plan.multiple_of_elements
+        yield "Serves", sizes if multiple == 1 else f"{sizes}, in multiples of {multiple} elements"
     if plan.scratch_bytes:
         yield "Scratch", f"{format_size(plan.scratch_bytes)} on each GPU"
     if plan.assumed:
