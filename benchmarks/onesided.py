@@ -10,8 +10,8 @@ from synth.kinds import TUNED_KINDS
 from synth.units import format_size
 
 SKUS = ("dgx-h100", "dgx-b200", "mi300x")
-NEAR_SIZES = [1 << power for power in range(10, 31, 2)]
-FAR_SIZES = [1 << power for power in (10, 20, 24, 27, 30)]
+NEAR_SIZES = [1 << power for power in range(10, 31, 4)]
+FAR_SIZES = [1 << power for power in (10, 24, 30)]
 
 
 def row(sku, nodes, sizes):
@@ -26,10 +26,8 @@ def row(sku, nodes, sizes):
 
 def main():
     header = ["SKU", "Nodes", *TUNED_KINDS]
-    print_table(
-        "One node, every power of four from 1 KiB to 1 GiB", header, (row(sku, 1, NEAR_SIZES) for sku in SKUS)
-    )
-    clusters = [("gb200", 18), *((sku, nodes) for nodes in (2, 8, 4) for sku in SKUS)]
+    print_table("One node, 1 KiB to 1 GiB in steps of 16", header, (row(sku, 1, NEAR_SIZES) for sku in SKUS))
+    clusters = [("gb200", 18), *((sku, nodes) for nodes in (2, 8) for sku in SKUS)]
     rows = sorted(row(*each, FAR_SIZES) for each in clusters)
     print_table(f"Several nodes, at {', '.join(map(format_size, FAR_SIZES))}", header, rows)
 

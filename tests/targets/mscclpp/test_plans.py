@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,9 +14,11 @@ from synth.kinds import TUNED_KINDS
 from synth.schedule.checker import check_schedule
 from synth.schedule.stored import from_document, to_document
 from synth.solve.bound import bound
+from synth.solve.switching import switched
 from synth.targets.registry import read_plan
 
 MIB, GIB = 1 << 20, 1 << 30
+HIERARCHICAL = Path(__file__).parents[3] / "algorithms" / "hierarchical_allreduce.py"
 
 
 def written(folder, cluster, collective, size, **options):
@@ -74,6 +77,12 @@ def test_a_fault_rules_out_its_own_switch_alone(tmp_path):
     assert algorithm.switches == [list(range(8))]
     with pytest.raises(synth.VerificationError, match="no switch can sum or broadcast for rank 9"):
         algorithm.switch_copy(9, 9)
+    healthy = synth.plan(
+        synth.cluster("dgx-h100", nodes=2), "allreduce", GIB, algorithm=HIERARCHICAL, target="schedule"
+    )
+    variant = switched(synth.cluster(file), healthy._compiled.schedule)
+    check_schedule(variant)
+    assert set(variant.switch_groups) == set(range(8))
 
 
 def test_the_dsl_composes_the_switch_with_rails(tmp_path):
