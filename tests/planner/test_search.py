@@ -11,18 +11,11 @@ from tests.solve.graphs import from_text, with_faults
 
 
 @pytest.mark.parametrize(
-    ("machine", "collective", "size", "sketch"),
-    [
-        ("dgx1", "allreduce", "256K", ""),
-        ("dgx1", "alltoall", "256K", ""),
-        ("mesh:3x3", "allreduce", "64M", "chunks = 1"),
-    ],
+    ("machine", "collective", "size"),
+    [("dgx1", "allreduce", "256K"), ("dgx1", "alltoall", "256K"), ("mi250", "allgather", "1M")],
 )
-def test_cp_sat_finds_what_rounding_and_local_search_miss(
-    monkeypatch, tmp_path, machine, collective, size, sketch
-):
-    (tmp_path / "sketch.toml").write_text(f"format = 1\n{sketch}")
-    options = {"target": "schedule", "effort": "low", "sketch": tmp_path / "sketch.toml" if sketch else None}
+def test_cp_sat_finds_what_rounding_and_local_search_miss(monkeypatch, machine, collective, size):
+    options = {"target": "schedule", "effort": "low"}
     plan = synth.plan(machine, collective, size, templates=False, **options)
     monkeypatch.setattr(Linear, "improve", lambda *_: (None, 0.0))
     assert plan.time_us < 0.97 * synth.plan(machine, collective, size, templates=False, **options).time_us
