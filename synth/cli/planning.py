@@ -39,6 +39,9 @@ _STAGES_SHOWN = 12
 @click.option("--protocol", metavar="NAME", help="LL, LL128 or Simple.  [default: the quickest]")
 @click.option("--sketch", metavar="FILE", help="Constraints on the search, in TOML or TACCL's JSON.")
 @click.option(
+    "--previous", metavar="FILE", help="After a further fault: repair this schedule, with no new search."
+)
+@click.option(
     "--min-size", metavar="SIZE", help="The smallest size that the plan serves.  [default: its size]"
 )
 @click.option("--max-size", metavar="SIZE", help="The largest.  [default: just under twice its size]")

@@ -23,7 +23,8 @@ from synth.planner.search import OBJECTIVES, Progress, Search
 from synth.planner.uneven import plan_uneven
 from synth.protocols import Protocol
 from synth.schedule import Schedule
-from synth.schedule.stored import from_document
+from synth.schedule.checker import check_schedule
+from synth.schedule.stored import from_document, read_schedule
 from synth.solve.choice.pinning import pin
 from synth.solve.sketch import Sketch, read_sketch
 from synth.solve.solver import Solver, origin_of
@@ -55,6 +56,7 @@ def plan(
     algorithm: Source | None = None,
     protocol: str | None = None,
     sketch: StrPath | None = None,
+    previous: Plan | StrPath | None = None,
     min_size: int | str | None = None,
     max_size: int | str | None = None,
     max_scratch: int | str | None = None,
@@ -90,7 +92,7 @@ def plan(
     if kind is Kind.ALLTOALLV:
         _refuse(kind, size=size, root=root, algorithm=algorithm, protocol=protocol, sketch=sketch)
         _refuse(kind, min_size=min_size, max_size=max_size, in_place=in_place or None)
-        _refuse(kind, objective=objective, no_templates=not templates or None)
+        _refuse(kind, previous=previous, objective=objective, no_templates=not templates or None)
         _refuse(
             kind, launch=None if parse_launch(launch) == "stream" else launch, registered=registered or None
         )
@@ -114,7 +116,11 @@ def plan(
     if limits:
         limits.check(machine, kind, root)
         call = replace(call, max_blocks=limits.max_blocks, max_channels=limits.max_channels)
-    solver = Solver(machine, kind, root, limits, Budget(time_limit), templates)
+    if previous is not None and (limits or algorithm is not None):
+        raise InputError("--previous repairs a plan by itself. Leave out --sketch and --algorithm.")
+    solver = Solver(
+        machine, kind, root, limits, Budget(time_limit), templates, previous=_earlier(previous, kind, root)
+    )
     with solver.budget.on_interrupt():
         found = _searched(Search(solver, call, parse_effort(effort), objective, progress), algorithm)
     alike: dict[str, Any] = {"target": call.target, "dtype": dtype, "in_place": in_place}
@@ -124,6 +130,18 @@ def plan(
     replan = partial(plan, machine, kind, effort="low", **alike)
     may_search = algorithm is None and time_limit is None and not found.stopped
     return replace(found, _advise=partial(plan_advice, machine, call, root, replan if may_search else None))
+
+
+def _earlier(previous: Plan | StrPath | None, kind: Kind, root: int) -> Schedule | None:
+    if previous is None:
+        return None
+    schedule = previous._compiled.schedule if isinstance(previous, Plan) else read_schedule(previous)
+    if (schedule.collective.kind, schedule.collective.root) != (kind, root):
+        raise InputError(
+            f"The previous plan is for another collective or root than this {kind}. Give its own."
+        )
+    check_schedule(schedule)
+    return schedule
 
 
 def _searched(search: Search, algorithm: Source | None) -> Plan:

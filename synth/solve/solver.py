@@ -27,6 +27,7 @@ from synth.solve.choice.dealing import for_allreduce
 from synth.solve.ordering.slot_schedules import SlotSchedules
 from synth.solve.ordering.steps import Coalesce, Routing, route_hashes, runs_backwards
 from synth.solve.repair.adapting import repaired
+from synth.solve.repair.recovering import routes_of
 from synth.solve.router import Goal, Router, Solution
 from synth.solve.routing.cuts import allreduce_bound_us, cut_bound_us
 from synth.solve.routing.demand import Demand, Fits, allreduce_splits, shares
@@ -81,6 +82,7 @@ class Solver:
     budget: Budget = field(default_factory=Budget)
     templates: bool = True
     thoroughness: float = 1
+    previous: Schedule | None = None  # for the same call before a fault; only its repairs are then offered
 
     @cached_property
     def bound_us_per_byte(self) -> float:
@@ -110,6 +112,11 @@ class Solver:
     ) -> Iterator[Schedule]:
         """Schedules that fit, each found when it is asked for. Those that take little work come first."""
         found = False
+        for schedule in self._replanned(size_bytes, fits, max_peers) if self.previous else ():
+            found = True
+            yield schedule
+        if found:
+            return
         if ranged and self._needs_tiers:
             with suppress(*[InfeasibleError] * (self._routes <= MAX_ROUTES)):
                 for schedule in tiered_schedules(
@@ -121,6 +128,35 @@ class Solver:
         if not found or self._routes <= _TIERED_ONLY_ROUTES:
             yield from self._listed(size_bytes, fits, max_peers)
 
+    def _replanned(self, size_bytes: int, fits: Fits, max_peers: int | None) -> Iterator[Schedule]:
+        """Nothing if the ranks have changed, or the earlier chunks follow no routes or no longer fit."""
+        assert self.previous is not None
+        ranks, earlier, trivial = (
+            self.cluster.ranks,
+            self.previous.collective,
+            Shifts.trivial(self.cluster.ranks),
+        )
+        split, rest = divmod(earlier.buffer_chunks, shares(self.kind, ranks))
+        if (
+            earlier.ranks != ranks
+            or rest
+            or not fits(earlier.buffer_chunks)
+            or ranks * ranks > _TIERED_ONLY_ROUTES
+        ):
+            return
+        router = self._router_for(self.cluster, None, trivial)
+        if (routes := routes_of(self.previous, router.demand.multicast)) is None:
+            return
+        finer = (each for each in self._splits(size_bytes, fits) if each > split)
+        goal = Goal(self._share_bytes(size_bytes), (split, *finer), max_peers or ranks)
+        routing = Routing(self.previous.algorithm.removesuffix("-in-switch"), routes, trivial)
+        for solution in _distinct(repaired(routing, split, router, goal)):
+            yield from self._ordered(solution.routing, router.network)
+
+    def _share_bytes(self, size_bytes: int) -> float:
+        """An allreduce's loads count both passes, but its delays and messages only one."""
+        return size_bytes / shares(self.kind, self.cluster.ranks) / (2 if self.kind is Kind.ALLREDUCE else 1)
+
     def _listed(self, size_bytes: int, fits: Fits, max_peers: int | None) -> Iterator[Schedule]:
         ranks, sketch, found = self.cluster.ranks, self.sketch, False
         if ranks == 1:
@@ -129,9 +165,7 @@ class Solver:
         if self.kind is Kind.ALLREDUCE and sketch and sketch.is_one_way(self.cluster):
             yield from self._in_two_passes(sketch, size_bytes, fits, max_peers)
             return
-        # An allreduce's loads count both passes, but its delays and messages only one.
-        share_bytes = size_bytes / shares(self.kind, ranks) / (2 if self.kind is Kind.ALLREDUCE else 1)
-        goal = Goal(share_bytes, self._splits(size_bytes, fits), max_peers or ranks)
+        goal = Goal(self._share_bytes(size_bytes), self._splits(size_bytes, fits), max_peers or ranks)
         if goal.splits[0] == 1 and fits(ranks) and self._slots.suffice:
             yield from self._slots.schedules(1)
             return
@@ -263,8 +297,8 @@ class Solver:
         is_flat = router.hierarchy.domains == 1
         return self._relaxed is router or (router.has_lp and (is_small or is_flat))
 
-    def _router_for(self, cluster: Cluster, sketch: Sketch | None) -> Router:
-        symmetry = sketch.symmetry_for(cluster) if sketch else cluster.symmetry
+    def _router_for(self, cluster: Cluster, sketch: Sketch | None, symmetry: Shifts | None = None) -> Router:
+        symmetry = symmetry or (sketch.symmetry_for(cluster) if sketch else cluster.symmetry)
         if self.kind.rooted:
             symmetry = Shifts.trivial(cluster.ranks)
         allows = None if sketch is None else partial(self._allows, sketch)
@@ -287,7 +321,7 @@ class Solver:
         if self.kind is Kind.ALLREDUCE:
             solutions = _distinct(for_allreduce(solutions, self._router, goal, fits, self._any_split))
         for solution in solutions:
-            yield from self._ordered(solution.routing)
+            yield from self._ordered(solution.routing, self._relaxed.network)
             if solution.split in goal.splits:
                 yield from self._slots.schedules(solution.split)
 
@@ -304,7 +338,9 @@ class Solver:
                 for name in families
             ]
             count = max(1, min(4, _REPAIRED_HOPS // self.cluster.ranks**2))
-            streams = [repaired(solution, self._router, goal) for solution in ranked[:count]] + streams
+            streams = [
+                repaired(each.routing, each.split, self._router, goal) for each in ranked[:count]
+            ] + streams
         return _in_turn(streams)
 
     def _solutions_of(self, router: Router, goal: Goal) -> Iterator[Solution]:
@@ -319,7 +355,7 @@ class Solver:
                 if whole.usable:
                     yield router.solution("multipath", whole, solution.split, goal)
 
-    def _ordered(self, routing: Routing) -> Iterator[Schedule]:
+    def _ordered(self, routing: Routing, network: Network) -> Iterator[Schedule]:
         """Transfers over the network coalesced; for an allreduce, all of them too; and none."""
         ways = [Coalesce.FAR, Coalesce.NONE] if self.cluster.ranks <= _UNCOALESCED_RANKS else [Coalesce.FAR]
         if self.kind is Kind.ALLREDUCE:
@@ -328,7 +364,7 @@ class Solver:
             ways = ways[:1]
         seen: list[Ints] = []
         for way in ways:
-            step = routing.steps(self._relaxed.network, way)
+            step = routing.steps(network, way)
             self.budget.spend(1 + len(step) / 3000)
             if any(np.array_equal(step, other) for other in seen):
                 continue

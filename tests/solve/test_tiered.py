@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -152,3 +153,23 @@ def test_the_other_commands_take_a_cluster_that_needs_tiers(run, tmp_path):
         == 0
     )
     assert "can be listed" in run("report", path, plan, "-o", tmp_path / "p.html").stderr
+
+
+@pytest.mark.parametrize("collective", ["allgather", "reducescatter", "allreduce", "alltoall", "gather"])
+def test_a_further_fault_is_repaired_from_the_last_plan(run, tmp_path, collective):
+    faults, options = {"node1/nic3": 0}, {"target": "schedule", "effort": "low"}
+    last = synth.plan(cluster_with(tmp_path, "ndv5", 3, faults), collective, "96MB", **options)
+    last.write(tmp_path / "last.json")
+    worse = cluster_with(tmp_path, "ndv5", 3, faults | {"node2/nic6": 0})
+    with mock.patch.object(Solver, "_listed", side_effect=AssertionError("a new search")):
+        plans = [
+            synth.plan(worse, collective, "96MB", previous=each, **options)
+            for each in (last, tmp_path / "last.json")
+        ]
+    assert plans[0].origin == "repair" and plans[0].time_us == plans[1].time_us
+    assert plans[0].time_us < 1.15 * synth.plan(worse, collective, "96MB", **options).time_us
+    drained = cluster_with(tmp_path, "ndv5", 3, {"node2": 0})
+    assert synth.plan(drained, collective, "96MB", previous=last, **options).ranks == 16
+    assert (
+        run("plan", "ndv5", "broadcast", "--size", "1MB", "--previous", tmp_path / "last.json").exit_code == 2
+    )
