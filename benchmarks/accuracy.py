@@ -1,8 +1,7 @@
-"""How well the cost model predicts published sweeps, each by constants that were fitted without it.
+"""How well the cost model predicts published sweeps at a site that the fit has not seen, and its intervals.
 
-It also leaves out all the sweeps of a site together, and scores the constants as they are shipped: on
-sweeps that those were not fitted to, that is what users get. `--write` instead fits the constants to all
-the sweeps, and writes them into `topologies/`.
+It also scores the shipped constants, which flatters the sweeps that they were fitted to. `--write`
+instead fits the constants to all the sweeps, and writes them into `topologies/`.
 """
 
 import argparse
@@ -19,24 +18,27 @@ from measure import print_table
 import synth
 from synth.costmodel.fitting import fit, values_of
 from synth.costmodel.stock import stock_curve
+from synth.importers.topology.devices import models
+from synth.intervals import LARGE_BYTES, RATIOS, regime
 from synth.kinds import TUNED_KINDS
 from synth.targets.msccl.pricing.simulator import simulate
 from synth.units import format_size
 
 OWN_CLUSTERS = (("ndv4", 1), ("ndv4", 4), ("ndv5", 2), ("ndv2", 2), ("mi300x", 1), ("mi300x", 2))
 OWN_SIZES = (64 << 10, 16 << 20, 256 << 20)
+TAILS = (7.5, 92.5)  # the sweeps that are not fitted lie outside, and bring 85% down to about 80%
 EVERY_SIZE = 2.0 ** np.linspace(10, 34, 1000)
 
 
-def left_out(published, factors, logs, together):
-    """Each sweep's predicted over measured times, after a fit without all that `together` finds equal."""
+def left_out(published, factors, logs):
+    """Each sweep's predicted over measured times, after a fit without its site."""
     ratios = {}
-    for group in dict.fromkeys(map(together, published)):
-        others = [each.sweep for each in published if together(each) != group]
-        # A factor that only this group bears on goes back to 1 at once; the fit moves the rest.
+    for site in dict.fromkeys(each.site for each in published):
+        others = [each.sweep for each in published if each.site != site]
+        # A factor that only this site bears on goes back to 1 at once; the fit moves the rest.
         start = logs * [any(s in factor.sweeps and s.weights.any() for s in others) for factor in factors]
         refitted = fit(others, factors, start, reuse=0.25)[0]
-        for held in (each for each in published if together(each) == group):
+        for held in (each for each in published if each.site == site):
             ratios[held] = held.ratios(values_of(held.sweep, factors, refitted))
     return ratios
 
@@ -51,17 +53,59 @@ def summary(ratios):
     plans = {each: ratio for each, ratio in ratios.items() if each.has_plan}
     stock = {each: ratio for each, ratio in ratios.items() if not each.has_plan and each.in_catalogue}
     elsewhere = [ratio for each, ratio in ratios.items() if not each.has_plan and not each.in_catalogue]
-    yield "Known plans", *percentiles(plans.values()), "10%, 30%"
+    yield "Known plans", *percentiles(plans.values()), "15%"
     large = (ratio[each.sizes >= 16 << 20] for each, ratio in stock.items())
-    yield "Stock library, catalogue machines, from 16 MiB", *percentiles(large), "10%, -"
-    yield "Stock library, catalogue machines, all sizes", *percentiles(stock.values()), "25%, -"
+    yield "Stock library, catalogue machines, from 16 MiB", *percentiles(large), "8%"
+    yield "Stock library, catalogue machines, all sizes", *percentiles(stock.values()), "12%"
+    linked = {each: ratio for each, ratio in stock.items() if models()[each.sweep.cluster.gpu.name].lanes}
+    large = (ratio[each.sizes >= 16 << 20] for each, ratio in linked.items())
+    yield "The same without PCIe servers, from 16 MiB", *percentiles(large), "-"
+    yield "The same without PCIe servers, all sizes", *percentiles(linked.values()), "-"
     yield "Stock library, other machines", *percentiles(elsewhere), "-"
 
 
 def print_accuracy(title, ratios):
-    print_table(title, ["Sweeps", "Points", "Median error", "90th percentile", "Targets"], summary(ratios))
+    print_table(title, ["Sweeps", "Points", "Median error", "90th percentile", "Target"], summary(ratios))
     right = list(orderings(ratios))
     print(f"\nIt picks the faster of two known plans in {sum(right)} of {len(right)} cases (target: 95%).")
+
+
+def print_intervals(ratios):
+    """A site's intervals come from the errors at the other sites, without the sweeps that are not fitted."""
+    points = [
+        (
+            each.site,
+            regime(each.sweep.cluster.nodes, size),
+            each.sweep.weights.any(),
+            each.has_plan,
+            size,
+            1 / ratio,
+        )
+        for each in ratios
+        for size, ratio in zip(each.sizes, ratios[each], strict=True)
+    ]
+    site, kind, is_fitted, has_plan, size, measured = map(np.array, zip(*points, strict=True))
+    ends = np.full((2, len(points)), np.nan)
+    for own, name in dict.fromkeys(zip(site, kind, strict=True)):
+        if len(others := measured[is_fitted & (kind == name) & (site != own)]):
+            ends[:, (kind == name) & (site == own)] = np.percentile(others, TAILS)[:, None]
+    inside, width = (ends[0] <= measured) & (measured <= ends[1]), ends[1] - ends[0]
+    parts = {"All": size > 0, "Known plans": has_plan, "Stock library": ~has_plan}
+    parts["Stock library, from 16 MiB"] = ~has_plan & (size >= LARGE_BYTES)
+    rows = [
+        (name, f"{inside[p].mean():.0%}", f"{np.median(width[p]):.0%}")
+        for name, p in parts.items()
+        if p.any()
+    ]
+    print_table(
+        "The intervals", ["Points", "Inside (target: 70% to 90%)", "Median width (target: 50%)"], rows
+    )
+    rows = [
+        (name, "{:.2f} to {:.2f}".format(*np.percentile(some, TAILS)), "{} to {}".format(*RATIOS[name]))
+        for name in RATIOS
+        if len(some := measured[is_fitted & (kind == name)])
+    ]
+    print_table("Measured over predicted", ["Regime", "From all sites", "In synth/intervals.py"], rows)
 
 
 def orderings(ratios):
@@ -122,17 +166,16 @@ def main():
     if not published:
         parser.error(f"{folder} has no sweep that can be predicted")
     factors = factors_for({each.sweep: each.site for each in published})
-    logs, jacobian = fit([each.sweep for each in published], list(factors.values()), reuse=0.03)
+    logs, jacobian = fit([each.sweep for each in published], list(factors.values()), reuse=0.05)
     if arguments.write:
         ship(factors, logs, jacobian)
         return
+    ratios = left_out(published, list(factors.values()), logs)
+    print_accuracy(f"Each of {len({each.site for each in published})} sites, left out of the fit", ratios)
+    print_intervals(ratios)
+    print_table("The worst sweeps", ["Sweep", "Median error", "Worst point"], worst(ratios))
     shipped = {each: each.ratios(each.shipped) for each in published}
     print_accuracy("With the shipped constants, which flatter any sweep that they were fitted to", shipped)
-    ratios = left_out(published, list(factors.values()), logs, together=lambda each: each)
-    print_accuracy(f"Each of {len(published)} sweeps, left out of the fit", ratios)
-    print_table("The worst sweeps", ["Sweep", "Median error", "Worst point"], worst(ratios))
-    ratios = left_out(published, list(factors.values()), logs, together=lambda each: each.site)
-    print_accuracy(f"Each of {len({each.site for each in published})} sites, left out of the fit", ratios)
     if not arguments.sweeps_only:
         print_table("The product's own plans", ["Check", "Result", "Target"], own_plans())
 

@@ -85,3 +85,7 @@ def format_time(time_us: float) -> str:
     if time_us < 1e3:
         return f"{time_us:.1f} us"
     return f"{time_us / 1e3:.2f} ms" if time_us < 1e6 else f"{time_us / 1e6:.2f} s"
+
+
+def format_interval(low_us: float, high_us: float) -> str:
+    return f"{format_time(low_us)} to {format_time(high_us)}"

@@ -8,7 +8,7 @@ import click
 
 from synth.cli import options
 from synth.cli.output import print_json, print_table, progress, warn
-from synth.units import format_size, format_time
+from synth.units import format_interval, format_size, format_time
 
 
 @click.command("cost")
@@ -78,11 +78,12 @@ def command(
         (
             format_size(each.size_bytes),
             *(format_time(time_us) for time_us in (each.time_us, each.simulated_us) if time_us is not None),
+            format_interval(each.time_low_us, each.time_high_us),
             f"{each.size_bytes / each.time_us / 1e3:.1f} GB/s" if each.time_us else "",
             each.bottleneck,
         )
         for each in predictions
     )
-    print_table(rows, ["size", "predicted", *simulated, "size/time", "bottleneck"])
+    print_table(rows, ["size", "predicted", *simulated, "80% interval", "size/time", "bottleneck"])
     if assumed := predictions[0].assumed:
         click.echo(f"This rests on assumed constants: {', '.join(assumed)}. See `synth calibrate`.")

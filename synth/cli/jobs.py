@@ -9,7 +9,7 @@ import click
 from synth.cli import job_options, options
 from synth.cli.job_options import time_cell
 from synth.cli.output import print_json, print_table, progress, warn
-from synth.units import format_size, format_time
+from synth.units import format_interval, format_size, format_time
 
 if TYPE_CHECKING:
     from synth.jobs.result import CallPlan, JobPlan
@@ -72,6 +72,7 @@ def _print(plan: JobPlan) -> None:
         [
             ("Stock NCCL", stock, f"of communication in one step on {ranks}, predicted"),
             ("With synth", format_time(plan.time_us), verdict),
+            ("80% interval", format_interval(plan.time_low_us, plan.time_high_us), ""),
             ("Lower bound", format_time(plan.bound_us), ""),
         ]
     )

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from synth.cli import options, output
-from synth.units import format_size, format_time
+from synth.units import format_interval, format_size, format_time
 
 
 @click.command("lookup")
@@ -64,6 +64,7 @@ def command(cluster: str, collective: str, as_json: bool, **settings: Any) -> No
         "protocol": config.protocol,
         "channels": config.channels,
         "predicted": config.time_us and format_time(config.time_us),
+        "80% interval": config.time_low_us and format_interval(config.time_low_us, config.time_high_us or 0),
         "NCCL, predicted": config.baseline_us and format_time(config.baseline_us),
         "variables": " ".join(f"{name}={value}" for name, value in config.env.items()),
         "source": config.source,

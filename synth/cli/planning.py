@@ -10,7 +10,7 @@ import click
 from synth.cli import options
 from synth.cli.output import print_json, print_table, progress, warn
 from synth.files import require_writable
-from synth.units import format_size, format_time
+from synth.units import format_interval, format_size, format_time
 
 if TYPE_CHECKING:
     from synth.planner.result import Plan
@@ -149,6 +149,7 @@ def _shape(plan: Plan) -> Iterator[tuple[str, str]]:
 
 def _times(plan: Plan, library: str) -> Iterator[tuple[str, str]]:
     yield "Predicted time", f"{format_time(plan.time_us)}, held back by {plan.bottleneck}"
+    yield "80% interval", format_interval(plan.time_low_us, plan.time_high_us)
     gap = "" if plan.gap is None else f" (the plan is {plan.gap:.0%} above it)"
     yield "Lower bound", format_time(plan.bound_us) + gap
     if plan.point_to_point_bound_us > 1.01 * plan.bound_us:

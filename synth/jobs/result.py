@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from synth.intervals import TOO_CLOSE, Spread, is_too_close
 from synth.jobs.arrangement import Arrangement
 from synth.jobs.hosts import host_names
 from synth.jobs.joint import Fabric
@@ -48,6 +49,8 @@ class CallPlan:
     means: tuple[str, ...]
     """By which it gains: `plan`, `tuner row`, `setting` or `host order`."""
     time_us: float
+    time_low_us: float
+    time_high_us: float
     baseline_us: float | None
     """The stock library's time, or None where it cannot run."""
     bound_us: float
@@ -68,6 +71,9 @@ class JobPlan:
     hosts: tuple[str, ...]
     """In rank order."""
     time_us: float
+    time_low_us: float
+    time_high_us: float
+    """With `time_low_us`, the interval for an unseen site, if all calls err alike."""
     baseline_us: float | None
     """With the stock library as it comes, on the hosts as they were given."""
     bound_us: float
@@ -95,12 +101,19 @@ def job_plan(number: int, given: Fabric, separate: Fabric, final: Fabric) -> Job
     job, baselines = end.job, start.prices(given.loads[number])
     columns = job.calls, end.options or [Option()] * len(job.calls), end.prices(load), baselines
     calls = tuple(_call_plan(end, *row) for row in zip(*columns, _stock_means(start, end, load), strict=True))
+    time_us = float(final.times_us[number])
+    low_us, usual_us, high_us = (
+        job.step_us([getattr(call, key) for call in calls])
+        for key in ("time_low_us", "time_us", "time_high_us")
+    )
     plan = JobPlan(
         name=job.name,
         ranks=job.ranks,
         layout=str(job.layout or "") or None,
         hosts=host_names(end.cluster, end.ranks),
-        time_us=float(final.times_us[number]),
+        time_us=time_us,
+        time_low_us=usual_us and time_us * low_us / usual_us,
+        time_high_us=usual_us and time_us * high_us / usual_us,
         baseline_us=float(given.times_us[number]) if all(baselines) else None,
         bound_us=job.step_us([call.bound_us for call in calls]),
         alone_us=end.step_us(ALONE),
@@ -138,6 +151,9 @@ def _call_plan(
     assert price
     made, (kind, size_bytes) = price.plan, call.priced_as
     is_shared = price.time_us > price.alone_us * LEAST_GAIN
+    nodes = len(np.unique(end.cluster.node_of_rank[end.ranks[call.groups[0]]]))
+    spread = Spread.of(end.cluster.constants, made.target if made else STOCK, call.group_size, nodes)
+    low_us, high_us = spread.around(price.time_us, size_bytes)
     return CallPlan(
         collective=str(call.collective),
         group_size=call.group_size,
@@ -152,6 +168,8 @@ def _call_plan(
         protocol=price.pair[1].value if price.pair else made.protocol if made else None,
         means=(*[PLAN] * bool(made), *[TUNER_ROW] * bool(option.pair), *means),
         time_us=price.time_us,
+        time_low_us=low_us,
+        time_high_us=high_us,
         baseline_us=baseline.time_us if baseline else None,
         bound_us=min(
             end.siblings(call).bound_us(kind) * size_bytes, price.time_us
@@ -180,6 +198,8 @@ def _remedies(plan: JobPlan, start: Arrangement, end: Arrangement) -> Iterator[s
         yield "There is nothing to gain: keep the stock library as it is."
     elif plan.baseline_us <= plan.time_us * LEAST_GAIN:
         yield f"There is next to nothing to gain: {1 - plan.time_us / plan.baseline_us:.1%} of the time."
+    elif is_too_close(plan.time_us, plan.time_high_us, plan.baseline_us):
+        yield f"The gain is {TOO_CLOSE}."
 
 
 def _findings(plan: JobPlan, end: Arrangement) -> Iterator[str]:

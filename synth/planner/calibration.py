@@ -190,6 +190,7 @@ def _candidates(cluster: Cluster) -> list[str]:
     names = link_constants(np.unique(cluster.links.kind).tolist())
     names += [name for protocol in Protocol for name in kernel_constants(protocol, "stream")]
     names += ["network.flush_us", "nccl.batch_share"] * ("network.hop_us" in names)
+    names += ["nccl.p2p_us", "nccl.p2p_share"]
     names += ["nccl.nvls_efficiency", "nccl.nvls_us"] * bool(cluster.constant("nccl.nvls"))
     return [name for name in dict.fromkeys([*names, "block.wait_us"]) if cluster.constant(name) > 0]
 

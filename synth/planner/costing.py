@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import tempfile
 from collections.abc import Iterable
@@ -16,8 +17,10 @@ from synth.costmodel.traffic import require_queue_pairs
 from synth.errors import InfeasibleError, InputError, TopologyError
 from synth.files import StrPath, require_writable
 from synth.importers import loading
+from synth.intervals import Spread
 from synth.kinds import Kind
 from synth.protocols import Protocol
+from synth.table import STOCK
 from synth.targets.registry import read_plan
 from synth.targets.target import Target
 from synth.topology.model import Cluster
@@ -39,6 +42,8 @@ class Prediction:
     assumed: tuple[str, ...]  # the constants under it that neither a fit nor a data sheet stands behind
     warnings: tuple[str, ...]
     simulated_us: float | None = None
+    time_low_us: float = 0.0  # with the next: what holds 80% of measurements at an unseen site
+    time_high_us: float = math.inf
 
 
 def cost(
@@ -86,6 +91,7 @@ def cost(
             curve = owner.price(cluster, program, launch, queue_pairs)
 
     predictions = []
+    spread = Spread.of(cluster.constants, owner.name if owner else STOCK, cluster.ranks, cluster.nodes)
     for size_bytes in (_as_run(kind, cluster.ranks, each) for each in sizes):
         simulated_us = None
         if owner and simulate:
@@ -94,7 +100,10 @@ def cost(
                 write_trace(trace)
         notes = *warnings, *(owner.caveats(cluster, program, size_bytes) if owner else ())
         time_us, bottleneck = float(curve.time_us(size_bytes)), curve.bottleneck(size_bytes)
-        predictions.append(Prediction(size_bytes, time_us, bottleneck, curve.assumed, notes, simulated_us))
+        interval = spread.around(time_us, size_bytes)
+        predictions.append(
+            Prediction(size_bytes, time_us, bottleneck, curve.assumed, notes, simulated_us, *interval)
+        )
     return predictions
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from synth.costmodel.links import busiest_link
 from synth.files import StrPath, replacing
+from synth.intervals import TOO_CLOSE, Spread, is_too_close
 from synth.planner.stages import Stage, stages_of
 from synth.targets.call import Call
 from synth.targets.target import Compiled
@@ -37,6 +38,9 @@ class Plan:
     channels: int
     thread_blocks: int
     time_us: float
+    time_low_us: float
+    time_high_us: float
+    """With `time_low_us`, the interval that holds 80% of measurements at a site that the fit has not seen."""
     bound_us: float
     """No plan can be quicker, even with sums and broadcasts in the switch."""
     point_to_point_bound_us: float
@@ -68,7 +72,9 @@ class Plan:
     @cached_property
     def advice(self) -> tuple[str, ...]:
         """What a setting or some padding would gain. It is worked out on first use, and may take a search."""
-        return tuple(self._advise(self)) if self._advise else ()
+        advice = self._advise(self) if self._advise else []
+        is_close = is_too_close(self.time_us, self.time_high_us, self.baseline_us)
+        return (*advice, *[f"The gain over the stock library is {TOO_CLOSE}."] * is_close)
 
     @property
     def gap(self) -> float | None:
@@ -116,6 +122,11 @@ def plan_of(
 ) -> Plan:
     """The plan for a compiled schedule that has been verified."""
     schedule, curve, size_bytes = compiled.schedule, compiled.curve, call.size_bytes
+    time_us, spread = (
+        float(curve.time_us(size_bytes)),
+        Spread.of(cluster.constants, call.target, cluster.ranks, cluster.nodes),
+    )
+    low_us, high_us = spread.around(time_us, size_bytes)
     return Plan(
         collective=schedule.collective.kind.value,
         target=call.target,
@@ -127,7 +138,9 @@ def plan_of(
         steps=schedule.hops,
         channels=compiled.channels,
         thread_blocks=compiled.blocks,
-        time_us=float(curve.time_us(size_bytes)),
+        time_us=time_us,
+        time_low_us=low_us,
+        time_high_us=high_us,
         bound_us=bound_us,
         point_to_point_bound_us=point_to_point_bound_us or bound_us,
         baseline_us=baseline_us,

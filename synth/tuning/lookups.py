@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING
@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from synth.errors import InfeasibleError
 from synth.files import StrPath, replacing
+from synth.intervals import TOO_CLOSE, Spread, is_too_close
 from synth.planner import shipped
 from synth.table import STOCK, Request, Row, Table, parse_effort, parse_launch, tuned_kind, usual_placement
 from synth.targets.registry import parse_target, runtime_for
@@ -18,7 +19,7 @@ from synth.topology import catalogue
 from synth.units import ELEMENT_BYTES, format_size, parse_dtype, parse_size
 
 if TYPE_CHECKING:
-    from synth.topology.model import Cluster
+    from synth.topology.model import Cluster, Constant
 
 
 @dataclass(slots=True)
@@ -40,6 +41,8 @@ class Config:
     multiple_of_elements: int
     warnings: tuple[str, ...]
     _plan_file: Callable[[], bytes] | None = field(repr=False, compare=False)
+    time_low_us: float | None = None  # with the next: what holds 80% of measurements at an unseen site
+    time_high_us: float | None = None
 
     def write(self, path: StrPath) -> None:
         """Write the plan, verified over its whole range of sizes."""
@@ -55,6 +58,7 @@ class _Found:
     table: Table
     source: str
     plan_file: Callable[[Row], bytes]
+    spreads: tuple[Spread, Spread]  # of the stock library, and of a plan
     warnings: tuple[str, ...] = ()
 
 
@@ -93,7 +97,10 @@ def lookup(
     request = _request(collective, in_place, runtime_for(target, model.gpu.vendor).name, dtype, effort)
     request = replace(request, launch=parse_launch(launch))
     (table,), source = Supply(model, time_limit_s=time_limit).tables([request])
-    return _config(_Found(table, source, partial(_plan_file, model, table), model.warnings), size_bytes)
+    spreads = _spreads(model.constants, table)
+    return _config(
+        _Found(table, source, partial(_plan_file, model, table), spreads, model.warnings), size_bytes
+    )
 
 
 _parse_size = lru_cache(maxsize=1024)(parse_size)
@@ -117,7 +124,15 @@ def _from_table(
     table = shelf.find(_request(collective, in_place, target, dtype, effort)) if shelf else None
     if shelf is None or table is None:
         return None
-    return _Found(table, "table", partial(_shipped_plan_file, shelf, table))
+    spreads = _spreads(catalogue.constants(catalogue.node(node), {}), table)
+    return _Found(table, "table", partial(_shipped_plan_file, shelf, table), spreads)
+
+
+def _spreads(constants: Mapping[str, Constant], table: Table) -> tuple[Spread, Spread]:
+    stock, own = (
+        Spread.of(constants, name, table.ranks, table.nodes) for name in (STOCK, table.request.target)
+    )
+    return stock, own
 
 
 def _request(collective: str, in_place: bool | None, target: str, dtype: str, effort: str) -> Request:
@@ -136,6 +151,11 @@ def _config(found: _Found, size_bytes: int) -> Config:
     if refusal:
         row, time_us = Row(min_bytes=row.min_bytes, max_bytes=row.max_bytes), baseline_us
     reason = refusal or _why(table, row, time_us, baseline_us)
+    low_us = high_us = None
+    if time_us:
+        low_us, high_us = found.spreads[bool(row.schedule)].around(time_us, size_bytes)
+        if is_too_close(time_us, high_us, baseline_us):
+            reason = f"{reason}, which is {TOO_CLOSE}"
     return Config(
         row.algorithm,
         reason if time_us else f"{reason}, and NCCL cannot run on this cluster",
@@ -152,6 +172,8 @@ def _config(found: _Found, size_bytes: int) -> Config:
         row.multiple_of_elements,
         found.warnings,
         partial(found.plan_file, row) if row.schedule else None,
+        low_us,
+        high_us,
     )
 
 
