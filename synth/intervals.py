@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 TOO_CLOSE = "too close to call: measure it"
 
 LARGE_BYTES = 16 << 20
-RATIOS = {"one node": (0.83, 1.26), "network, small": (0.77, 2.3), "network, large": (0.87, 1.49)}
+RATIOS = {"one node": (0.83, 1.28), "network, small": (0.73, 2.49), "network, large": (0.86, 1.55)}
 """Measured over predicted times, with each site left out of the fit. `benchmarks/accuracy.py` prints them."""
 
 # No data can show these two. Each adds to the power to which the ratios are raised.

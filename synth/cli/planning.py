@@ -60,6 +60,7 @@ _STAGES_SHOWN = 12
 @click.option(
     "--expert-placement", metavar="FILE", help="The rank of each expert.  [default: in equal blocks]"
 )
+@click.option("--layer", type=int, metavar="N", help="Of a matrix or a placement that has several.")
 @click.option("--combine", is_flag=True, help="Plan the way back of the matrix.")
 @options.ideal
 @click.option(

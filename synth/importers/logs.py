@@ -1,17 +1,20 @@
-"""Reads the output of nccl-tests and rccl-tests, as tables or CSV, from among whatever else was printed."""
+"""Reads the tables, CSV or JSON of nccl-tests and rccl-tests, from among whatever else was printed."""
 
 from __future__ import annotations
 
 import csv
+import json
 import math
 import re
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from synth.errors import InputError
 from synth.files import StrPath, read_text
+from synth.importers.topology.devices import gpu_named_in
 from synth.kinds import Kind
 from synth.units import MAX_SIZE_BYTES
 
@@ -35,7 +38,9 @@ _ROW = re.compile(
 _REST_OF_ROW = re.compile(rf"(?:^|(?<=[:\]\w]))(?:\s+{_TIMING}){{1,2}}\s*$")
 _RANK = re.compile(r"#\s*Rank\s+(\d{1,7})\s+(?:Group\s+(\d+)\s+)?Pid\s+\d+\s+on\s+(\S+)")
 _TEST = re.compile(r"(?<![a-z_])([a-z_]{1,30})_perf(?:_mpi)?\b")
-_SETTING = re.compile(r"NCCL_(ALGO|PROTO|MAX_NCHANNELS) set by environment to (\w{1,9})\.?\s*$")
+_SETTING = re.compile(r"NCCL_(ALGO|PROTO|MAX_NCHANNELS) set by environment to ([\w^,:;]{1,200})\.?\s*$")
+_BLOCK = ("time", "algbw", "busbw", "#wrong")
+_OTHER_NAMES = {"cputime": "time", "error": "#wrong"}
 
 
 @dataclass(frozen=True)
@@ -56,9 +61,10 @@ class Log:
     rows: tuple[Row, ...]
     dropped: int  # timings that failed their check
     launch: str
-    algorithm: str | None  # as forced by NCCL_ALGO, in lower case
+    algorithm: str | None  # what NCCL_ALGO says of this collective: `tree`, `ring,tree` or `^nvls`
     protocol: str | None
     max_channels: int | None
+    gpu: str | None = None  # the model that its devices are
 
 
 @dataclass
@@ -70,6 +76,8 @@ class _Run:
     placements: tuple[bool, ...] = (False, True)
     ranks: int | None = None
     hosts: set[str] = field(default_factory=set)
+    gpu: str | None = None
+    columns: list[str] = field(default_factory=list)  # from the first time on, if any are unusual
     settings: dict[str, str] = field(default_factory=dict)
     rows: list[Row] = field(default_factory=list)
     dropped: int = 0
@@ -103,8 +111,10 @@ def read_logs(path: StrPath, ranks: int, kind: Kind | None = None) -> list[Log]:
     A run that does not name its collective is recognized by its columns, then by the file's name. `kind`
     settles what these leave open, and passes over other runs; so are tests that are no collective.
     """
-    lines = [_COLOUR.sub("", line[:_MAX_LINE]) for line in read_text(path).split("\n")]
-    runs = [run for run in list(_csv_runs(lines, path)) or _table_runs(lines) if run.has_timings]
+    text = read_text(path)
+    lines = [_COLOUR.sub("", line[:_MAX_LINE]) for line in text.split("\n")]
+    found = _json_runs(text, path) or list(_csv_runs(lines, path)) or _table_runs(lines)
+    runs = [run for run in found if run.has_timings]
     if not runs:
         raise InputError(
             f"{path} has no rows of results. Give the whole output of a test such as all_reduce_perf."
@@ -133,7 +143,7 @@ def _table_runs(lines: list[str]) -> Iterator[_Run]:
                 run.settings[setting[1]] = setting[2].lower()
             line = _without_message(line, run.hosts)
         if row := _ROW.search(line):
-            unfinished = _read_row(run, row, line[row.end() :], run.placements)
+            unfinished = _read_row(run, row, _usual_columns(run, line[row.end() :]), run.placements)
         elif unfinished and (rest := _REST_OF_ROW.search(line)):
             unfinished = _read_row(run, unfinished[0], rest[0], unfinished[1])
         else:
@@ -163,11 +173,77 @@ def _read_heading(run: _Run, line: str) -> None:
     run.test = _test(line) or run.test
     if rank := _RANK.search(line):
         run.hosts.add(rank[3])
+        run.gpu = run.gpu or _gpu(line[rank.end() :])
         run.ranks = max(run.ranks or 0, int(rank[1]) + 1) if rank[2] in (None, "0") else run.ranks
     elif "nThread" in line:
         run.launch = "graph" if re.search(r"graph: *[1-9]", line) else "stream"
     elif "#" in line and ("in-place" in line or "out-of-place" in line):
         run.placements = (False,) * ("out-of-place" in line) + (True,) * ("in-place" in line)
+    elif "#" in line and "algbw" in line:
+        names = [_OTHER_NAMES.get(word, word) for word in line.lower().split()]
+        names = names[names.index("time") :] if "time" in names else []
+        run.columns = names if set(_BLOCK) < set(names) else []
+
+
+def _gpu(device: str) -> str | None:
+    """Older drivers leave the maker's name out."""
+    return gpu_named_in(device) or gpu_named_in("NVIDIA " + device.rpartition("]")[2].strip())
+
+
+def _usual_columns(run: _Run, text: str) -> str:
+    """The timings of a row whose header names further columns, without those."""
+    cells = list(zip(run.columns, text.split(), strict=False))
+    blocks = zip(*([cell for name, cell in cells if name == wanted] for wanted in _BLOCK), strict=False)
+    return "".join(f" {cell}" for block in blocks for cell in block) if run.columns else text
+
+
+def _json_runs(text: str, path: StrPath) -> list[_Run]:
+    """nccl-tests writes a document for each run; rccl-tests a list of rows, or a row on each line."""
+    start = re.search(r'(?m)^\s{0,99}(\[\s*)?\{\s*"', text)
+    if not start or not re.search(r'"(alg_bw|algBw)"', text):
+        return []
+    runs, rows, at = [], [], start.start()
+    try:
+        while following := re.compile(r'(\[\s*)?\{\s*"').search(text, at):
+            document, at = json.JSONDecoder().raw_decode(text, following.start())
+            if isinstance(document, dict) and "results" in document:
+                runs.append(_json_run(document))
+            else:
+                rows += document if isinstance(document, list) else [document]
+        by_test: dict[tuple[str, int], _Run] = {}
+        for row in rows:
+            key = str(row["name"]), int(row["ranks"]) * int(row.get("gpusPerRank", 1))
+            run = by_test.setdefault(key, _Run(test=key[0], ranks=key[1]))
+            check = str(row.get("wrong", row.get("#wrong", "")))
+            run.add(
+                int(row["size"]), bool(int(row["inPlace"])), float(row["time"]), check, str(row.get("type"))
+            )
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        raise InputError(
+            f"{path} is cut off, or no JSON of nccl-tests or rccl-tests. Save it again."
+        ) from error
+    return [*runs, *by_test.values()]
+
+
+def _json_run(document: dict[str, Any]) -> _Run:
+    config = document.get("config", {})
+    devices = config.get("devices", [])
+    run = _Run(
+        test=_test(" ".join(document.get("args", ()))[:_MAX_LINE]),
+        launch="graph" if config.get("graph") else "stream",
+        ranks=sum(not device.get("group") for device in devices) or None,
+        hosts={str(device.get("hostname")) for device in devices},
+        gpu=_gpu(str(devices[0].get("device_info"))) if devices else None,
+    )
+    for name, _, value in (str(variable).partition("=") for variable in document.get("env", ())):
+        run.settings[name.removeprefix("NCCL_")] = value.lower()
+    for row in document["results"]:
+        for in_place, timing in ((False, row.get("out_of_place")), (True, row.get("in_place"))):
+            if timing:
+                check = "" if timing.get("nwrong") is None else f"{float(timing['nwrong']):f}"
+                time_us = float(timing["time"] if "time" in timing else timing["cpu_time"])
+                run.add(int(row["size"]), in_place, time_us, check, str(row.get("type")))
+    return run
 
 
 def _read_row(
@@ -248,19 +324,26 @@ def _log(run: _Run, path: str, ranks: int, wanted: Kind | None) -> Log:
         )
     if not run.rows:
         raise InputError(f"{path} has no rows that passed their check. Mend the run, then measure again.")
-    channels = run.settings.get("MAX_NCHANNELS", "")
+    kind, channels = (settled or kinds)[0], run.settings.get("MAX_NCHANNELS", "")
     return Log(
         path,
-        (settled or kinds)[0],
+        kind,
         ranks,
         len(run.hosts) if run.ranks == ranks else 0,
         tuple(run.rows),
         run.dropped,
         run.launch,
-        algorithm=run.settings.get("ALGO"),
-        protocol=run.settings.get("PROTO"),
+        algorithm=_entry(run.settings.get("ALGO", ""), kind),
+        protocol=_entry(run.settings.get("PROTO", ""), kind),
         max_channels=int(channels) if channels.isdecimal() else None,
+        gpu=run.gpu,
     )
+
+
+def _entry(setting: str, kind: Kind) -> str | None:
+    """Of `ring;allreduce:tree`, the last entry that is for this collective or for all."""
+    entries = [entry.rpartition(":") for entry in setting.split(";")]
+    return next((names for function, _, names in entries[::-1] if names and function in ("", kind)), None)
 
 
 def _named(test: str) -> list[Kind]:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 from scipy.linalg import qr
 
@@ -103,8 +105,13 @@ def _calibration(cluster: Cluster, runs: list[Log], sweeps: list[Sweep]) -> Cali
     if after > before:
         values, after = {}, before
     source = f"synth calibrate on {', '.join(dict.fromkeys(Path(run.path).name for run in runs))}"[:200]
+    fitted = cluster.with_constants(
+        {name: Constant(value, "fitted", source) for name, value in values.items()}
+    )
+    lasting = list(dict.fromkeys(_lasting_doubts(cluster, runs, values)))
+    notes = dict.fromkeys([*cluster.assumptions, *(f"The calibration holds. {each}" for each in lasting)])
     return Calibration(
-        cluster.with_constants({name: Constant(value, "fitted", source) for name, value in values.items()}),
+        replace(fitted, description=msgspec.structs.replace(fitted.description, assumptions=tuple(notes))),
         points=sum(len(run.rows) for run in runs),
         dropped=sum(run.dropped for run in runs),
         error_before=before,
@@ -112,11 +119,11 @@ def _calibration(cluster: Cluster, runs: list[Log], sweeps: list[Sweep]) -> Cali
         fitted={name: (cluster.constant(name), value) for name, value in values.items()},
         undetermined=tuple(name for name in names if name not in values),
         collectives=tuple(dict.fromkeys(str(run.kind) for run in runs)),
-        warnings=tuple(dict.fromkeys(_doubts(cluster, runs, values, after))),
+        warnings=(*dict.fromkeys(_doubts(cluster, runs, after)), *lasting),
     )
 
 
-def _doubts(cluster: Cluster, runs: list[Log], values: dict[str, float], error: float) -> Iterator[str]:
+def _doubts(cluster: Cluster, runs: list[Log], error: float) -> Iterator[str]:
     if dropped := sum(run.dropped for run in runs):
         yield f"Dropped {dropped} timings that failed their check."
     for run in runs:
@@ -125,6 +132,17 @@ def _doubts(cluster: Cluster, runs: list[Log], values: dict[str, float], error: 
                 f"{run.path} ran on {run.hosts} hosts, but {cluster.name} has {cluster.nodes}, so the fit "
                 "may blame the wrong links. Set --nodes and --ranks to match."
             )
+    if error > _POOR_FIT:
+        yield "The model fits these logs poorly. Check that they come from this cluster, when it was idle."
+
+
+def _lasting_doubts(cluster: Cluster, runs: list[Log], values: dict[str, float]) -> Iterator[str]:
+    """These go into the cluster file, and so into every plan that is made with it."""
+    for run in (run for run in runs if run.gpu not in (None, cluster.gpu.name)):
+        yield (
+            f"{Path(run.path).name} ran on {run.gpu} GPUs, but {cluster.name} has {cluster.gpu.name}. "
+            "Calibrate the machine that it ran on."
+        )
     if far := [
         name for name, value in values.items() if not 1 / _FAR < value / cluster.constant(name) < _FAR
     ]:
@@ -132,8 +150,6 @@ def _doubts(cluster: Cluster, runs: list[Log], values: dict[str, float], error: 
             f"These moved more than {_FAR:.0f}-fold: {', '.join(far)}. Check the cluster, and give "
             "--algorithm, --protocol or --plan if the run forced them."
         )
-    if error > _POOR_FIT:
-        yield "The model fits these logs poorly. Check that they come from this cluster, when it was idle."
 
 
 def _served(target: Target[Any], program: object, run: Log) -> Bools:
@@ -145,14 +161,28 @@ def _served(target: Target[Any], program: object, run: Log) -> Bools:
 def _forced(cluster: Cluster, run: Log, algorithm: str | None, protocol: str | None) -> Stock | None:
     """What the arguments, or else the log, left the library to choose from."""
     algorithm, protocol = algorithm or run.algorithm, protocol or run.protocol
+    one_algorithm, one_protocol = (
+        name if name and not re.search("[,^]", name) else None for name in (algorithm, protocol)
+    )
     try:
         pair = (
-            parse_algorithm(algorithm) if algorithm else None,
-            Protocol.parse(protocol) if protocol else None,
+            parse_algorithm(one_algorithm) if one_algorithm else None,
+            Protocol.parse(one_protocol) if one_protocol else None,
         )
     except InputError as error:
         raise InputError(f"{run.path}: {error} Say which ran with --algorithm and --protocol.") from error
-    return stock(cluster, run.kind, *pair)
+    if (options := stock(cluster, run.kind, *pair)) is None:
+        return None
+    kept = [n for n, own in enumerate(options.pairs) if all(map(_allows, (algorithm, protocol), own))]
+    expected_us = None if options.expected_us is None else options.expected_us[kept]
+    pairs = tuple(options.pairs[n] for n in kept)
+    return replace(options, pairs=pairs, expected_us=expected_us) if kept else None
+
+
+def _allows(names: str | None, name: str) -> bool:
+    """As in NCCL_ALGO: any of a list, or after `^` any other."""
+    listed = re.sub("[-_^]", "", names or "").lower().split(",")
+    return not names or (name.lower().replace("_", "") in listed) != names.startswith("^")
 
 
 def _sweeps(

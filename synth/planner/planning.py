@@ -65,6 +65,7 @@ def plan(
     matrix: Table | None = None,
     token_bytes: int | str | None = None,
     expert_placement: Table | None = None,
+    layer: int | None = None,
     combine: bool = False,
     ideal: bool = False,
     objective: str | None = None,
@@ -88,6 +89,7 @@ def plan(
         "matrix": matrix,
         "token_bytes": token_bytes,
         "expert_placement": expert_placement,
+        "layer": layer,
     }
     if kind is Kind.ALLTOALLV:
         _refuse(kind, size=size, root=root, algorithm=algorithm, protocol=protocol, sketch=sketch)

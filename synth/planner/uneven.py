@@ -36,6 +36,7 @@ def plan_uneven(
     target: str,
     token_bytes: int | str | None = None,
     expert_placement: Table | None = None,
+    layer: int | None = None,
     combine: bool = False,
     max_scratch_bytes: int | None = None,
     effort: str = "normal",
@@ -44,7 +45,7 @@ def plan_uneven(
     if matrix is None:
         raise InputError("alltoallv needs to know who sends how much to whom. Give --matrix FILE.")
     lanes = prepare(cluster)
-    counts, unit_bytes = read_traffic(matrix, cluster.ranks, token_bytes, expert_placement)
+    counts, unit_bytes = read_traffic(matrix, cluster.ranks, token_bytes, expert_placement, layer)
     sent_bytes = (counts.T if combine else counts) * unit_bytes * ~np.eye(cluster.ranks, dtype=bool)
     least_us = bound_us(cluster, sent_bytes)
     if not target_for(target).uneven:

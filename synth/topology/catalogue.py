@@ -23,7 +23,7 @@ _FOLDER = data_folder("topologies")
 class Layer(Table, frozen=True, kw_only=True):
     """A file of constants: the defaults, a network or a GPU."""
 
-    like: str = ""  # a GPU of the same generation, which has all that this file leaves out
+    like: str = ""  # a similar GPU, which has all that this file leaves out
     vendor: str = ""
     generation: str = ""
     multiprocessors: int = 0
@@ -81,6 +81,7 @@ def gpu(name: str) -> Layer:
     return replace(
         base,
         like=own.like,
+        generation=own.generation or base.generation,
         multiprocessors=own.multiprocessors or base.multiprocessors,
         constants=base.constants | own.constants,
     )

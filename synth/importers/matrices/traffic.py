@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from synth.arrays import Ints, positions_within
 from synth.errors import InputError
 from synth.files import StrPath, decode_text, read_bytes
+from synth.importers.matrices.layers import BY_LAYER, layer_loads, listed_counts, of_layer
 from synth.importers.matrices.sheets import MAX_COUNT, Sheet, counts_in, is_number, read_sheet, whole_count
 from synth.units import MAX_SIZE_BYTES, parse_size
 
@@ -23,19 +24,31 @@ Table = StrPath | ArrayLike
 
 _MAX_FILE_BYTES = 32 << 20
 _ALIGNMENT_BYTES = 256
+_SLOT_KEYS = ("phy2log", "physical_to_logical_map")
 
 
 def read_traffic(
-    matrix: Table, ranks: int, token_bytes: int | str | None = None, placement: Table | None = None
+    matrix: Table,
+    ranks: int,
+    token_bytes: int | str | None = None,
+    placement: Table | None = None,
+    layer: int | None = None,
 ) -> tuple[Ints, int]:
     """The counts from rank to rank, and the bytes of their unit, which no plan may cut."""
     if token_bytes is None and placement is not None:
         raise InputError("An expert placement needs a matrix of tokens. Give --token-bytes too.")
     name, content = _load(matrix, "The matrix")
+    if layer is not None and token_bytes is None:
+        raise InputError("A layer's loads are counted in tokens. Give --token-bytes too.")
     if isinstance(content, Sheet):
-        content = counts_in(content, ranks, square=token_bytes is None)
-    elif isinstance(content, dict):
-        content = _only_table(name, content)
+        content = listed_counts(content, ranks, layer) or counts_in(content, ranks, token_bytes is None)
+    elif isinstance(content, dict) and (keys := [key for key in BY_LAYER if key in content]):
+        content = layer_loads(f"`{keys[0]}` in {name}", _plain(content[keys[0]]), ranks, layer)
+    else:
+        content = _only_table(name, content) if isinstance(content, dict) else content
+        if layer is not None and (placement is None or _depth(content) > 2):
+            rows = of_layer(name, _plain(content), layer)
+            content = rows if _depth(rows) > 1 else layer_loads(name, [rows], ranks, 0)
     counts = _counts(name, content)
     if len(counts) != ranks or (token_bytes is None and counts.shape[1] != ranks):
         remedy = "give --token-bytes if the columns are experts" if len(counts) == ranks else "set --nodes"
@@ -48,7 +61,7 @@ def read_traffic(
         counts = counts // unit_bytes
     else:
         unit_bytes = parse_size(token_bytes)
-        counts = _by_rank(counts, *_replicas(placement, counts.shape[1], ranks))
+        counts = _by_rank(counts, *_replicas(placement, counts.shape[1], ranks, layer))
     if int(counts.sum(axis=1).max()) * unit_bytes > MAX_SIZE_BYTES:
         raise InputError(f"{name} has a rank that sends more than the limit of 1 TiB. Check the unit.")
     return counts, unit_bytes
@@ -101,6 +114,13 @@ def _only_table(name: str, document: dict[str, Any]) -> Any:
     return document["matrix" if "matrix" in document else tables[0]]
 
 
+def _depth(value: Any) -> int:
+    depth = 0
+    while isinstance(value, list | tuple) and value:
+        depth, value = depth + 1, value[0]
+    return depth + int(getattr(value, "ndim", 0))
+
+
 def _counts(name: str, rows: Any) -> Ints:
     whole = isinstance(rows, np.ndarray) and rows.ndim == 2 and rows.size and rows.dtype.kind in "iu"
     if whole and rows.min() >= 0 and int(rows.max()) <= MAX_COUNT:
@@ -123,13 +143,15 @@ def _plain(value: Any, depth: int = 2) -> Any:
     return [_plain(item, depth - 1) for item in value] if depth and isinstance(value, list | tuple) else value
 
 
-def _replicas(placement: Table | None, experts: int, ranks: int) -> tuple[Ints, Ints]:
+def _replicas(placement: Table | None, experts: int, ranks: int, layer: int | None) -> tuple[Ints, Ints]:
     """The expert and the rank of each replica. By default, experts fill the ranks in order."""
     if placement is None:
         return np.arange(experts), np.arange(experts) * ranks // experts
     name, content = _load(placement, "The placement")
     pairs = (
-        _sheet_pairs(content) if isinstance(content, Sheet) else _listed_pairs(name, _plain(content), ranks)
+        _sheet_pairs(content)
+        if isinstance(content, Sheet)
+        else _listed_pairs(name, _plain(content), ranks, layer)
     )
     for expert, rank in pairs:
         if expert >= experts or rank >= ranks:
@@ -155,13 +177,15 @@ def _sheet_pairs(sheet: Sheet) -> list[tuple[int, int]]:
     return [(sheet.count(row, swapped), sheet.count(row, not swapped)) for row in rows]
 
 
-def _listed_pairs(name: str, content: Any, ranks: int) -> list[tuple[int, int]]:
+def _listed_pairs(name: str, content: Any, ranks: int, layer: int | None) -> list[tuple[int, int]]:
     """For each expert its rank or ranks; or EPLB's `phy2log`, the expert in each of the ranks' slots."""
-    if isinstance(content, dict) and isinstance(slots := _plain(content.get("phy2log")), list) and slots:
-        slots = slots[0] if len(slots) == 1 and isinstance(slots[0], list) else slots
-        if not slots or isinstance(slots[0], list) or len(slots) % ranks:
+    keys = [key for key in _SLOT_KEYS if key in content] if isinstance(content, dict) else []
+    if keys and isinstance(slots := _plain(content[keys[0]]), list) and slots:
+        if _depth(slots) > 1 and (layer is not None or len(slots) == 1):
+            slots = of_layer(name, slots, layer if len(slots) > 1 else 0)
+        if _depth(slots) != 1 or len(slots) % ranks:
             raise InputError(
-                f"{name}: give one layer of `phy2log`, with equally many slots for {ranks} ranks."
+                f"{name}: give one layer of `{keys[0]}`, or --layer, with as many slots on all {ranks} ranks."
             )
         return [(whole_count(e, f"{name}, slot {n}"), n * ranks // len(slots)) for n, e in enumerate(slots)]
     if not isinstance(content, list):

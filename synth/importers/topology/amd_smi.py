@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import json
+import math
 import re
+from typing import Any
 
 from synth.importers.topology import devices
 from synth.importers.topology.facts import MAX_GPUS_PER_NODE, Distance, NodeFacts, Pair, Wiring
@@ -36,6 +39,48 @@ def read(text: Text) -> NodeFacts:
     if not sizes["type"]:
         raise text.error(text.line_at(len(text.content.rstrip())), f"no table of link types. {_RECOPY}")
     sockets = dict(re.findall(r"GPU\[([0-9]+)\]\s*: \(Topology\) Numa Node: (-?[0-9]+)", text.content))
+    return _facts(text, sizes["type"], tables, sockets)
+
+
+def is_json(text: Text) -> bool:
+    return '"link_type"' in text.content or "Link type between DRM devices" in text.content
+
+
+def read_json(text: Text) -> NodeFacts:
+    """What either tool prints with --json."""
+    start = re.search(r'\[\s*\{|\{\s*"', text.content)
+    tables: dict[str, _Table] = {name: {} for name in _TABLES}
+    try:
+        document = json.JSONDecoder().raw_decode(text.content, start.start() if start else 0)[0]
+        cells, sockets = _amd_smi_cells(document) if isinstance(document, list) else _rocm_smi_cells(document)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise text.error(getattr(error, "lineno", 1), f"broken or unknown JSON. {_RECOPY}") from error
+    number_of = {gpu: n for n, gpu in enumerate(sorted({gpu for _, a, b, _ in cells for gpu in (a, b)}))}
+    for name, a, b, cell in cells:
+        if a < b and re.fullmatch(_TABLES[name][1], cell.upper()):
+            tables[name][number_of[a], number_of[b]] = cell.upper()
+    if not 0 < len(number_of) <= MAX_GPUS_PER_NODE or len(tables["type"]) != math.comb(len(number_of), 2):
+        raise text.error(1, f"not every pair of GPUs has a link type. {_RECOPY}")
+    return _facts(text, len(number_of), tables, sockets)
+
+
+def _amd_smi_cells(document: Any) -> tuple[list[tuple[str, int, int, str]], dict[str, str]]:
+    keys = {"weight": "weight", "hops": "num_hops", "type": "link_type", "bandwidth": "bandwidth"}
+    pairs = [(int(gpu["gpu"]), int(link["gpu"]), link) for gpu in document for link in gpu["links"]]
+    return [(name, a, b, str(link.get(key))) for a, b, link in pairs for name, key in keys.items()], {}
+
+
+def _rocm_smi_cells(document: Any) -> tuple[list[tuple[str, int, int, str]], dict[str, str]]:
+    cells = [
+        (pair[1].lower(), int(pair[2]), int(pair[3]), str(cell))
+        for key, cell in document["system"].items()
+        if (pair := re.search(r"(Weight|Hops|type) between DRM devices ([0-9]+) and ([0-9]+)", key))
+    ]
+    numa = "(Topology) Numa Node"
+    return cells, {card.removeprefix("card"): str(own[numa]) for card, own in document.items() if numa in own}
+
+
+def _facts(text: Text, gpus: int, tables: dict[str, _Table], sockets: dict[str, str]) -> NodeFacts:
     distances = {}
     for a, b in tables["type"]:
         if str(a) in sockets and str(b) in sockets:
@@ -45,7 +90,7 @@ def read(text: Text) -> NodeFacts:
     wiring = _wiring(tables)
     uncounted = bool(wiring.direct) and wiring.lane_gbs is None
     return NodeFacts(
-        gpus=sizes["type"],
+        gpus=gpus,
         vendor="amd",
         wiring=wiring,
         distances=distances,

@@ -12,7 +12,8 @@ import msgspec
 
 from synth.importers.topology.facts import NodeFacts, Wiring
 
-_PRODUCT = re.compile(r"\b(?:NVIDIA|Tesla|Instinct)[ _-]([A-Z]{1,2}[0-9]{2,3}[AX]?)\b")
+_MAKER = r"\b(?:NVIDIA|Tesla|Instinct)[ _-](?:GeForce |HGX |DGX )?"
+_LISTED = re.compile(r"(?im)^.{0,40}?(?:GPU ?\[?[0-9]+\]?\s*:|\| +[0-9]+ |product name|market_name).*")
 _NETWORK_OF_DEVICE = {
     "efa": "rdmap|efa",
     "slingshot": "cxi|hsn",
@@ -42,10 +43,16 @@ def models() -> dict[str, Model]:
     return msgspec.toml.decode(Path(__file__).with_name("devices.toml").read_bytes(), type=dict[str, Model])
 
 
-def gpu_named_in(text: str) -> str | None:
-    """From a product name such as `NVIDIA H100 80GB HBM3`."""
-    products = _PRODUCT.findall(text)
-    return next((gpu for p in products for gpu, model in models().items() if p in model.names), None)
+def gpu_named_in(text: str, lanes: int = 0) -> str | None:
+    """From a product name such as `NVIDIA H100 80GB HBM3`.
+
+    A list of devices outranks prose, which counts only if the model can have so many `lanes`.
+    """
+    owner = {name: gpu for gpu, model in models().items() for name in model.names}
+    product = re.compile(rf"{_MAKER}({'|'.join(sorted(owner, key=len, reverse=True))})(?![A-Za-z0-9])")
+    listed = [owner[name] for line in _LISTED.findall(text) for name in product.findall(line)]
+    in_prose = [owner[name] for name in product.findall(text) if models()[owner[name]].lanes >= lanes]
+    return next(iter(listed + in_prose), None)
 
 
 def gpu_with(device: str, architecture: str) -> str | None:
@@ -78,7 +85,8 @@ def likeliest_gpu(facts: NodeFacts) -> str:
             (wiring.lane_gbs or 0) > model.lane_gbs,
         )
 
-    return min((gpu for gpu, model in models().items() if model.vendor == facts.vendor), key=misfit)
+    linkable = (gpu for gpu, model in models().items() if model.vendor == facts.vendor and model.lanes)
+    return min(linkable, key=misfit)
 
 
 def network_of(device: str) -> str | None:

@@ -58,7 +58,8 @@ class NodeFacts:
     distances: Mapping[Pair, Distance]  # between GPUs, where it is known
     nics: tuple[Nic, ...] | None  # every RDMA device, whatever it is used for
     gpu: str | None = None
-    pcie_gbs: float | None = None
+    pcie_gbs: float | None = None  # of most GPUs
+    link_gbs: Mapping[str, float] = field(default_factory=dict)  # PCIe links: `gpu2`, `nic0`, `above gpu2`
     nodes: int = 1  # more than one only where they share a scale-up domain
     like: str | None = None  # a catalogue node that the file names
     assumptions: tuple[str, ...] = ()

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import re
 
-from synth.importers.topology import amd_smi, ibnetdiscover, nccl_xml, nvidia_smi, slurm, taccl
+from synth.importers.topology import amd_smi, iblinks, ibnetdiscover, nccl_xml, nvidia_smi, slurm, taccl
 from synth.importers.topology.facts import Facts
 from synth.importers.topology.text import Text, cleaned
 
 _FORMATS = (
     (nccl_xml.recognizes, nccl_xml.read),
     (ibnetdiscover.recognizes, ibnetdiscover.read),
+    (iblinks.recognizes, iblinks.read),
+    (amd_smi.is_json, amd_smi.read_json),
     (slurm.recognizes, slurm.read),
     (taccl.recognizes, taccl.read),
     (nvidia_smi.recognizes, nvidia_smi.read),
@@ -35,6 +37,6 @@ def _refusal(text: Text) -> str:
         return "this is a table of counts, not a topology. Give it to `synth plan` as --matrix."
     return (
         "unknown format, or cut off near its start. Give the output of `nvidia-smi topo -m`, "
-        "`rocm-smi --showtopo`, `amd-smi topology` or ibnetdiscover, NCCL's or RCCL's topology XML, "
-        "Slurm's topology.conf or topology.yaml, or TACCL's topology JSON."
+        "`rocm-smi --showtopo`, `amd-smi topology`, ibnetdiscover or iblinkinfo, NCCL's or RCCL's topology "
+        "XML, Slurm's topology.conf or topology.yaml, or TACCL's topology JSON."
     )

@@ -18,17 +18,17 @@ _SPEED = re.compile(r"\b(1|2|4|8|12)x([A-Z]DR(?:10)?)\b")
 _LANE_GBPS = {
     "SDR": 2, "DDR": 4, "QDR": 8, "FDR10": 10, "FDR": 14, "EDR": 25, "HDR": 50, "NDR": 100, "XDR": 200,
 }  # fmt: skip
-_IN_A_SWITCH = re.compile(r"(?i)aggregation node")
+IN_A_SWITCH = re.compile(r"(?i)aggregation node")
 _NO_HOST_NAME = re.compile(
     r"(?i)MT[0-9]{4,}|Mellanox|NVIDIA$|ConnectX|BlueField|localhost|ubuntu$|\(none\)|$"
 )
-_RECOPY = "Is the file cut off? Save the whole output of ibnetdiscover."
+_RECOPY = "Is the file cut off? Save the tool's whole output."
 
 _Value = TypeVar("_Value", bound=Hashable)
 
 
 @dataclass(frozen=True)
-class _Record:
+class Record:
     kind: str
     description: str
     line: int
@@ -47,12 +47,29 @@ def recognizes(text: Text) -> bool:
 
 
 def read(text: Text) -> NetworkFacts:
-    records = _records(text)
+    return facts_of(text, _records(text))
+
+
+def rate_in(words: str) -> float:
+    """In GB/s, from a width and a speed such as 4xNDR; 0 if there is none."""
+    speed = _SPEED.search(words)
+    return int(speed[1]) * _LANE_GBPS.get(speed[2], 0) / 8 if speed else 0
+
+
+def facts_of(text: Text, records: dict[str, Record]) -> NetworkFacts:
+    """Each cable is listed from both ends, which shows whether the file is whole."""
+    if not records:
+        raise text.error(text.line_at(len(text.content.rstrip())), f"no switch is listed. {_RECOPY}")
+    ends = {(guid, peer) for guid, listed in records.items() for peer, _, _ in listed.ports}
+    for guid, listed in records.items():
+        for peer, _, number in listed.ports:
+            if (peer, guid) not in ends:
+                raise text.error(number, f"the other end of this cable, {peer[:40]}, is missing. {_RECOPY}")
     switches = _switch_names(records)
     adapters = {
         guid: record
         for guid, record in records.items()
-        if record.kind in ("Ca", "Hca") and not _IN_A_SWITCH.search(record.description)
+        if record.kind in ("Ca", "Hca") and not IN_A_SWITCH.search(record.description)
     }
     hosts, assumptions = _hosts(adapters, switches)
     if not hosts:
@@ -87,30 +104,22 @@ def read(text: Text) -> NetworkFacts:
     )
 
 
-def _records(text: Text) -> dict[str, _Record]:
-    """By GUID. Each cable is listed from both ends, which shows whether the file is whole."""
-    records: dict[str, _Record] = {}
+def _records(text: Text) -> dict[str, Record]:
+    """By GUID. An aggregation node is part of its switch, whether or not it has a record."""
+    records: dict[str, Record] = {}
     record = None
     for number, line in enumerate(text.lines, 1):
         if head := _RECORD.match(line):
-            record = records[head[2]] = _Record(head[1], (head[3] or "").strip(), number)
+            record = records[head[2]] = Record(head[1], (head[3] or "").strip(), number)
         elif (port := _PORT.match(line)) and record:
-            speed = _SPEED.search(line.rpartition('"')[2])
-            rate_gbs = int(speed[1]) * _LANE_GBPS.get(speed[2], 0) / 8 if speed else 0
-            record.ports.append((port[1], rate_gbs, number))
+            if not IN_A_SWITCH.search(line + record.description):
+                record.ports.append((port[1], rate_in(line.rpartition('"')[2]), number))
         elif re.match(r"\s*\[[0-9]+\]", line):
             raise text.error(number, f"cannot read this port. {_RECOPY}")
-    if not records:
-        raise text.error(text.line_at(len(text.content.rstrip())), f"no switch is listed. {_RECOPY}")
-    ends = {(guid, peer) for guid, listed in records.items() for peer, _, _ in listed.ports}
-    for guid, listed in records.items():
-        for peer, _, number in listed.ports:
-            if (peer, guid) not in ends:
-                raise text.error(number, f"the other end of this cable, {peer[:40]}, is missing. {_RECOPY}")
     return records
 
 
-def _switch_names(records: dict[str, _Record]) -> dict[str, str]:
+def _switch_names(records: dict[str, Record]) -> dict[str, str]:
     """`leaf-01` for `MF0;leaf-01:MQM9701/U1`. Switches that share a description go by their GUIDs."""
     names = {
         guid: record.description.split(";")[-1].split(":")[0].strip()
@@ -121,9 +130,7 @@ def _switch_names(records: dict[str, _Record]) -> dict[str, str]:
     return {guid: name if name and uses[name] == 1 else guid for guid, name in names.items()}
 
 
-def _hosts(
-    adapters: dict[str, _Record], switches: dict[str, str]
-) -> tuple[dict[str, list[_Port]], list[str]]:
+def _hosts(adapters: dict[str, Record], switches: dict[str, str]) -> tuple[dict[str, list[_Port]], list[str]]:
     """The nodes, each with its ports in order. A booted host describes its adapters as `HOST DEVICE`."""
     named = {}
     for guid, adapter in adapters.items():

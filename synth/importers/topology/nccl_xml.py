@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import re
-from dataclasses import dataclass
+import statistics
+from dataclasses import dataclass, replace
 
 from lxml import etree
 
@@ -28,6 +29,7 @@ _INFINIBAND_CLASSES = ("0x0207", "0x0c06")
 _ETHERNET_CLASS, _NVSWITCH_CLASS, _CPU_CLASS = "0x0200", "0x068000", "0x068001"
 _SOCKET_INTERFACE = re.compile(r"eth|en|em[0-9]|bond|lo$|docker|veth|br|vlan|cali|flannel|ib[0-9]+$")
 _X16_GBS = {2.5: 4, 5: 8, 8: 16, 16: 31, 32: 63, 64: 121}  # by GT/s
+_FASTEST_NIC_GBS = 400
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ def read(text: Text) -> NodeFacts:
     gpus_of_hosts = [(gpus, cpus) for cpus in hosts.values() if (gpus := _gpus(cpus))]
     if not gpus_of_hosts:
         raise text.error(_line(root), "no GPU is listed. Dump the topology with NCCL_TOPO_DUMP_FILE.")
-    gpus, cpus = gpus_of_hosts[0]
+    gpus, cpus = max(gpus_of_hosts, key=lambda host: (sum(_lanes(host[0])), len(_ports(host[1]))))
     for others, _ in gpus_of_hosts:
         if len(others) != len(gpus):
             raise text.error(_line(others[0].pci), "the hosts differ in their GPUs. Dump one of them alone.")
@@ -61,23 +63,67 @@ def read(text: Text) -> NodeFacts:
     ranks = [_number(gpu.details, "rank") for gpu in gpus]
     if ranks != sorted(ranks):
         assumptions.append("Ranks follow the device numbers (dev), not the ranks of the job that was dumped.")
+    for host, (others, their_cpus) in enumerate(gpus_of_hosts):
+        assumptions += _differences(host, others, _lanes(gpus), len(ports) - len(_ports(their_cpus)))
     pci, details = gpus[0].pci, gpus[0].details
     architecture = details.get("gcn", details.get("sm", "")).split(":")[0]
     is_amd = pci.get("vendor") == _AMD or "gcn" in details.attrib or _is_class(pci, "0x0380", "0x1200")
     pairs = itertools.combinations(range(len(gpus)), 2)
+    # Beside a Grace CPU, the PCIe links that the file shows are not those that the data takes.
+    link_gbs = {} if details.find("c2c") is not None else _link_rates(gpus, ports)
+    nics = [_nic(name, port, ports, gpus) for name, port in ports.items()]
+    usual_gbs = [rate for part, rate in link_gbs.items() if part.startswith("gpu")]
     return NodeFacts(
         gpus=len(gpus),
         vendor="amd" if is_amd else "nvidia",
         wiring=wiring,
         distances={(a, b): _distance(gpus[a].pci, gpus[b].pci) for a, b in pairs},
-        nics=tuple(_nic(name, port, ports, gpus) for name, port in ports.items()),
+        nics=tuple(_within_link(nic, link_gbs.get(f"nic{n}"), assumptions) for n, nic in enumerate(nics)),
         gpu=devices.gpu_with(
             pci.get("device", ""), architecture + "+c2c" * (details.find("c2c") is not None)
         ),
-        pcie_gbs=None if details.find("c2c") is not None else _pcie_gbs(pci),
+        pcie_gbs=statistics.median_high(usual_gbs) if usual_gbs else None,
+        link_gbs=link_gbs,
         nodes=len(gpus_of_hosts),
-        assumptions=tuple(assumptions),
+        assumptions=tuple(dict.fromkeys(assumptions)),
     )
+
+
+def _lanes(gpus: list[_Gpu]) -> list[int]:
+    return [sum(int(_number(link, "count")) for link in gpu.details.iter("nvlink", "xgmi")) for gpu in gpus]
+
+
+def _differences(host: int, gpus: list[_Gpu], usual_lanes: list[int], missing_nics: int) -> list[str]:
+    """All nodes are copies of the best one, so what another lacks is a fault."""
+    notes = [
+        f"Rank {gpu.details.get('rank', '?')[:9]} (node{host}/gpu{number}) has all {usual} NVLink or xGMI "
+        f"links, though the file shows {lanes}. If they are down, add that to [faults]."
+        for number, (gpu, lanes, usual) in enumerate(zip(gpus, _lanes(gpus), usual_lanes, strict=True))
+        if lanes != usual
+    ]
+    return notes + [f"node{host} has the others' NICs, though the file shows {missing_nics} fewer."] * (
+        missing_nics > 0
+    )
+
+
+def _link_rates(gpus: list[_Gpu], ports: dict[str, _Element]) -> dict[str, float]:
+    links = {f"nic{number}": _card(port) for number, port in enumerate(ports.values())}
+    for number, gpu in enumerate(gpus):
+        links |= {f"above gpu{number}": switch for switch in gpu.pci.iterancestors("pci")}
+        links[f"gpu{number}"] = gpu.pci
+    return {part: rate_gbs for part, pci in links.items() if (rate_gbs := _pcie_gbs(pci))}
+
+
+def _within_link(nic: Nic, link_gbs: float | None, notes: list[str]) -> Nic:
+    """No NIC outruns its PCIe link. Some plugins state their speed in kb/s, where NCCL expects Mb/s."""
+    stated_gbs = nic.rate_gbs or 0
+    rate_gbs = min(stated_gbs / (1000 if stated_gbs > _FASTEST_NIC_GBS else 1), link_gbs or _FASTEST_NIC_GBS)
+    if rate_gbs == stated_gbs:
+        return nic
+    notes.append(
+        f"A NIC that states {8 * stated_gbs:,g} Gb/s runs at {8 * rate_gbs:g}: none outruns its PCIe link."
+    )
+    return replace(nic, rate_gbs=rate_gbs)
 
 
 def _root(text: Text) -> _Element:

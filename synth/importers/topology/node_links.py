@@ -73,9 +73,18 @@ def pcie_tree(facts: NodeFacts, used_nics: Iterable[int], pcie_gbs: float) -> tu
     for nic, distances in nearest.items():
         gpu = distances.index(min(distances))
         below[switch_of[gpu] if distances[gpu] <= Distance.TREE else socket_of[gpu]].append(f"nic{nic}")
-    ends = [(above, ",".join(compress_hosts(parts))) for above, parts in below.items()]
-    ends += [(socket, ",".join(compress_hosts(sockets[i + 1 :]))) for i, socket in enumerate(sockets[:-1])]
-    return list(below), [Link(between=between, bandwidth=_rate(pcie_gbs), kind="pcie") for between in ends]
+    stated = {switch: facts.link_gbs.get(f"above gpu{gpu}") for gpu, switch in switch_of.items()}
+    ends: dict[tuple[str, float], list[str]] = {}
+    for above, parts in below.items():
+        for part in parts:
+            ends.setdefault((above, facts.link_gbs.get(part) or stated.get(part) or pcie_gbs), []).append(
+                part
+            )
+    rows = [*ends.items(), *(((socket, pcie_gbs), sockets[i + 1 :]) for i, socket in enumerate(sockets[:-1]))]
+    return list(below), [
+        Link(between=(above, ",".join(compress_hosts(parts))), bandwidth=_rate(rate_gbs), kind="pcie")
+        for (above, rate_gbs), parts in rows
+    ]
 
 
 def _within(facts: NodeFacts, nics: Mapping[int, tuple[Distance, ...]], limit: Distance) -> list[list[int]]:

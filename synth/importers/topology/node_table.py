@@ -6,6 +6,7 @@ import math
 import re
 from dataclasses import replace
 
+from synth.errors import InputError
 from synth.importers.topology import devices
 from synth.importers.topology.affinity import GpuNics, nics_of_gpus
 from synth.importers.topology.facts import Distance, NetworkFacts, Nic, NodeFacts, Wiring
@@ -32,6 +33,10 @@ def node_table(
         notes.append(f"No known model is named, so the GPUs are {gpu}, by their links. Or pass --like.")
     model = devices.models().get(gpu) or devices.models()[devices.likeliest_gpu(facts)]
     wiring = facts.wiring or _unstated_wiring(facts, like, notes)
+    if not model.lanes and (wiring.direct or wiring.switched):
+        raise InputError(
+            f"The file shows NVLinks, which {gpu} GPUs do not have. Name the right GPU, or none."
+        )
     if facts.vendor == "nvidia" and wiring.lane_gbs is None and (facts.gpu or like):
         wiring = wiring.within(model.lanes)
     nics = facts.nics or _unlisted_nics(facts, like, network, networked, notes)
@@ -67,7 +72,13 @@ def _inside(
     if joins_all(wiring, facts.gpus):
         return switches, links
     pcie_gbs = facts.pcie_gbs or model.pcie_gbs
-    notes.append(f"Every PCIe link, and the link between sockets, carries {pcie_gbs:g} GB/s.")
+    unstated = " of no stated rate" * bool(facts.link_gbs)
+    notes.append(f"Every PCIe link{unstated}, and the link between sockets, carries {pcie_gbs:g} GB/s.")
+    linked = {*wiring.switched, *(gpu for pair in wiring.direct for gpu in pair)}
+    if linked and (alone := [f"gpu{gpu}" for gpu in range(facts.gpus) if gpu not in linked]):
+        notes.append(
+            f"{some(alone)}: no NVLink or xGMI, unlike the others, on every node. Check for a fault."
+        )
     pcie_switches, pcie_links = pcie_tree(facts, used_nics, pcie_gbs)
     return switches + pcie_switches, links + pcie_links
 

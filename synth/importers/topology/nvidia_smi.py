@@ -45,8 +45,8 @@ def read(text: Text) -> NodeFacts:
     lanes = {pair: count for pair, count in lanes.items() if count}
     distances = {(a, b): _DISTANCES[rows[a][b]] for a, b in pairs if rows[a][b] in _DISTANCES}
     for a, b in lanes:  # an NVLink cell hides the PCIe path, but the CPU affinity shows the socket
-        if tails[a] and tails[a] == tails[b]:
-            distances[a, b] = Distance.SOCKET
+        if tails[a] and tails[b]:
+            distances[a, b] = Distance.SOCKET if tails[a] == tails[b] else Distance.SYSTEM
     assumptions = []
     if any(rows[a][b] != rows[b][a] for a, b in itertools.combinations(range(len(labels)), 2)):
         assumptions.append("The matrix is not symmetric: the GPUs' rows and the fewer NVLinks count.")
@@ -59,7 +59,7 @@ def read(text: Text) -> NodeFacts:
         wiring=None if gpus > 1 and not lanes and _hides_nvlink(text) else wiring,
         distances=distances,
         nics=_nics(text, labels, rows, gpus),
-        gpu=devices.gpu_named_in(text.content),
+        gpu=devices.gpu_named_in(text.content, max(lanes.values(), default=0)),
         assumptions=tuple(assumptions),
     )
 
