@@ -75,7 +75,7 @@ def show(
 
 @command.command("export")
 @options.cluster
-@options.output("FILE.xml is a platform for SimGrid.", required=True)
+@options.output("FILE.graphml, or FILE.xml for SimGrid.", required=True)
 @options.nodes
 @options.fabric
 @options.ranks

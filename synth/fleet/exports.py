@@ -8,10 +8,11 @@ from synth import files
 from synth.errors import InputError
 from synth.files import StrPath
 from synth.importers import loading
+from synth.topology.graphs import write_graphml
 from synth.topology.model import Cluster
 from synth.topology.simgrid import write_simgrid
 
-_FORMATS = {".xml": ("SimGrid", write_simgrid)}
+_FORMATS = {".xml": ("SimGrid", write_simgrid), ".graphml": ("GraphML", write_graphml)}
 
 
 def export(

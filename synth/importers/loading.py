@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -23,11 +24,14 @@ from synth.topology.model import Cluster
 from synth.topology.model import build as build
 from synth.topology.schema import FABRICS, MAX_FILE_BYTES, MAX_GPUS, Description
 
+if TYPE_CHECKING:
+    import networkx
+
 _OWN_FORMAT = re.compile(r"^\s*(format|node|gpus)\s*=\s*[\d\"'{]|^\s*\[node\]", re.MULTILINE)
 
 
 def cluster(
-    spec: StrPath | Cluster | Description,
+    spec: StrPath | Cluster | Description | networkx.Graph,
     *,
     nodes: int | None = None,
     fabric: str | None = None,
@@ -37,6 +41,7 @@ def cluster(
 ) -> Cluster:
     """The cluster with this catalogue name or alias, generated graph (`torus:4x4`) or file, or `auto`.
 
+    A networkx graph or a GraphML file is read as a list of links.
     `nodes` and `fabric` override what it says. `ranks` lists the GPUs that take part, in rank order.
     `like` names the catalogue node that fills the gaps of another tool's description. `hosts` picks a job's
     nodes out of it, in rank order; `ranks` then counts among their GPUs.
@@ -49,6 +54,10 @@ def cluster(
     if isinstance(spec, Description):
         name = spec.node if isinstance(spec.node, str) else "cluster"
         return build(_overridden(spec, nodes, fabric, ranks), name)
+    if hasattr(spec, "is_multigraph"):
+        from synth.topology.graphs import from_graph
+
+        return cluster(from_graph(spec), nodes=nodes, fabric=fabric, ranks=ranks)
     if not isinstance(spec, str | os.PathLike):
         raise InputError(f"Cannot make a cluster from {spec!r}. Give a name such as 'ndv4', or a file.")
     if isinstance(spec, str):
@@ -62,6 +71,11 @@ def cluster(
             raise InputError(f"{catalogue.unknown_machine('cluster', spec)} Or give a file, or ring:8.")
     path = Path(spec)
     text = files.read_text(path, MAX_FILE_BYTES if path.suffix == ".toml" else files.MAX_TEXT_BYTES)
+    if path.suffix != ".toml" and "<graphml" in text:
+        from synth.topology.graphs import from_graphml
+
+        with located(path, ""):
+            return build(_overridden(from_graphml(text), nodes, fabric, ranks), path.stem)
     if path.suffix != ".toml" and not _OWN_FORMAT.search(text):
         from synth.importers.topology import describe
 

@@ -66,23 +66,23 @@ def parse_description(text: str, folder: Path) -> Description:
         if stray := [key for key in document if key not in known]:
             raise unknown("key", stray[0], known)
         cluster = {key: document.pop(key) for key in _CLUSTER_KEYS if key in document}
-        return _convert(cluster | {"node": _node(document)}, Description)
+        return _convert(cluster | {"node": node_from(document)}, Description)
     name = document.get("node")
     if isinstance(name, str) and (name.endswith(".toml") or "/" in name):
         with about(name):
             document["node"] = read_node(folder / name)
     elif isinstance(name, dict) and "like" in name:
-        document["node"] = _node(name)
+        document["node"] = node_from(name)
     return _convert(document, Description)
 
 
 def read_node(path: StrPath) -> Node:
     text = files.read_text(path, MAX_FILE_BYTES)
     with located(path, text):
-        return _node(parse_toml(text))
+        return node_from(parse_toml(text))
 
 
-def _node(table: dict[str, Any]) -> Node:
+def node_from(table: dict[str, Any]) -> Node:
     """With `like`, the table changes a catalogue node. Other NICs do not inherit names or constants."""
     if "like" not in table:
         return _convert(table, Node)

@@ -6,6 +6,7 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
@@ -26,6 +27,9 @@ from synth.topology.schema import Constant as Constant
 from synth.topology.schema import Description, Fabric, Node
 from synth.topology.symmetry import find_symmetry
 from synth.units import parse_size
+
+if TYPE_CHECKING:
+    import networkx
 
 
 @dataclass(frozen=True)
@@ -242,6 +246,12 @@ class Cluster:
     def rank_name(self, rank: int) -> str:
         """Such as `node1/gpu3`."""
         return self.machine.vertex_name(int(self.machine.vertex_of_rank[rank]))
+
+    def to_networkx(self) -> networkx.Graph:
+        """The graph that `synth.cluster` reads back: nodes have a `kind`, and edges the keys of a link."""
+        from synth.topology.graphs import to_graph
+
+        return to_graph(self)
 
     def constant(self, name: str) -> float:
         return self.constants[name].value

@@ -135,7 +135,7 @@ def test_a_placement_reads_under_either_name_and_by_layer(run):
     expected = read_traffic(tokens, 4, 64, {"phy2log": slots})[0]
     assert (read_traffic(tokens, 4, 64, FOLDER / "sglang-placement.json")[0] == expected).all()
     assert (read_traffic(tokens, 4, 64, {"phy2log": [slots[::-1], slots]}, 1)[0] == expected).all()
-    words = "plan ndv5 alltoallv --token-bytes 14336 --layer 7 --matrix".split()
+    words = ["plan", "ndv5", "alltoallv", "--token-bytes", "14336", "--layer", "7", "--matrix"]
     assert run(*words, FOLDER / "moe-long-csv.csv").exit_code == 0
 
 

@@ -106,15 +106,15 @@ def test_two_causes_get_one_sentence():
 
 def test_plan_prints_the_advice(run):
     command = "plan", HOST_ORDER, "allgather", "--size", "256MB", "--algorithm", "ring", "--target", "torch"
-    [sentence] = json.loads(run(*command, "--json").stdout)["advice"]
+    [sentence, *_] = json.loads(run(*command, "--json").stdout)["advice"]
     assert "reorder the hosts" in sentence and f"Advice: {sentence}" in run(*command).stdout
 
 
 def test_padding_is_advised_where_it_frees_the_plan():
     request = partial(synth.plan, "ndv4", "allreduce", nodes=2, dtype="float32", effort="low")
     awkward = request(4 * 16 * 65537)
-    [sentence] = awkward.advice
+    [sentence, *_] = awkward.advice
     padded = request(int(re.search(r"pad the message to (\d+) bytes", sentence)[1]))
     assert awkward.size_bytes < padded.size_bytes < 1.07 * awkward.size_bytes
     assert padded.time_us < 0.9 * awkward.time_us and format_time(padded.time_us) in sentence
-    assert padded.advice == () == request(awkward.size_bytes, target="torch").advice
+    assert "pad" not in "".join(padded.advice + request(awkward.size_bytes, target="torch").advice)

@@ -31,7 +31,7 @@ def read_facts(name: str, content: str) -> Facts:
 def _refusal(text: Text) -> str:
     if not text.content.strip():
         return "the file is empty. Save the tool's output again."
-    if re.search(r"(?m)^\s*(format|node|gpus) *= ", text.content[:4096]):
+    if "<graphml" in text.content or re.search(r"(?m)^\s*(format|node|gpus) *= ", text.content[:4096]):
         return "this is a cluster file already. Give it as CLUSTER."
     if re.search(r"(?m)^[0-9]+([,;\t][0-9]+){3}", text.content[:4096]):
         return "this is a table of counts, not a topology. Give it to `synth plan` as --matrix."
