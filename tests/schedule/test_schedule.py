@@ -87,6 +87,13 @@ def test_the_stored_format_still_opens():
     assert (schedule.collective.kind, schedule.collective.ranks, schedule.hops) == (Kind.ALLREDUCE, 24, 4)
 
 
+def test_the_stored_format_with_a_switch_still_opens():
+    path = Path(__file__).parents[1] / "stored" / "schedule-2.json"
+    check_schedule(schedule := read_schedule(path))
+    assert schedule.moves.switched.all() and (schedule.collective.ranks, schedule.hops) == (4, 2)
+    assert to_document(schedule)["format"] == json.loads(path.read_text())["format"] == 2
+
+
 def test_a_later_format_is_refused(compact):
     with pytest.raises(InputError, match="Upgrade"):
         from_document(to_document(compact) | {"format": 4})
