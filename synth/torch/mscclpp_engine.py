@@ -11,6 +11,7 @@ import importlib
 import importlib.util
 import io
 import tempfile
+import weakref
 import zlib
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -52,17 +53,19 @@ class _Link:
 
     communicator: Any
     executors: dict[str, Any] = field(default_factory=dict)
+    plans: dict[str, Any] = field(default_factory=dict)  # by name: only the first of a name is ever connected
     folder: tempfile.TemporaryDirectory[str] = field(default_factory=tempfile.TemporaryDirectory)
     kept: list[Tensor] = field(default_factory=list)  # an executor registers the first buffers that it sees
-
-    @property
-    def has_packets(self) -> bool:
-        return any(self.executors.keys())
+    stream: Any = None  # of the last call outside a graph
+    was_captured: bool = False  # the last call, which so turned the halves of scratch without running
 
 
-_links: dict[tuple[int, ...], _Link] = {}
-"""By the group's members. A packet's flag counts every call of the process, so it is equal on a group's ranks
-only as long as they call no other group."""
+_links: dict[weakref.ref[Peers], _Link] = {}
+"""One at most: MSCCL++ keeps a packet's flag and the address of its semaphores once for the process."""
+
+
+def _is_taken(peers: Peers) -> bool:
+    return any(owner() is not peers for owner in _links)
 
 
 class Plans:
@@ -74,12 +77,11 @@ class Plans:
         cluster: Cluster, peers: Peers, signature: Signature, settings: Settings, rival_us: float
     ) -> StoredPlan | None:
         kind, size_bytes, dtype, _ = signature
-        others = [link for members, link in _links.items() if members != peers.members]
         if peers.device.type != Plans.device_type or not importlib.util.find_spec(TARGET) or settings.slices:
             return None
         if kind not in TUNED_KINDS or (kind.reduces and _name(dtype) not in limits.SUMMED_TYPES):
             return None
-        if rival_us <= cluster.constant("launch.graph_us") or any(link.has_packets for link in others):
+        if rival_us <= cluster.constant("launch.graph_us") or _is_taken(peers):
             return None
         sizes = class_range(max(size_bytes, limits.ALIGNMENT_BYTES * cluster.ranks))
         try:
@@ -91,7 +93,6 @@ class Plans:
                 0,
                 settings.effort,
                 in_place=kind is Kind.ALLREDUCE,
-                protocol="Simple" if others else None,
                 min_size=sizes[0],
                 max_size=sizes[-1],
                 max_scratch=limits.REUSED_SCRATCH_BYTES,
@@ -129,11 +130,13 @@ class Plans:
     def _load(self, signature: Signature) -> None:
         """Every rank learns of a failure before any enters a step of MSCCL++'s that would wait for it."""
         peers, module, sizes = self.peers, self.module, class_range(signature.size_bytes)
-        others = [link for members, link in _links.items() if members != peers.members]
+        owner = weakref.ref(peers)
 
         def word() -> object:
-            if any(link.has_packets for link in others) or (others and self._plan.lowering.get("packets")):
-                raise LimitError("MSCCL++ can send packets only where it serves one group alone.")
+            if _is_taken(peers):
+                raise LimitError("MSCCL++ serves one group of a process, and another came first.")
+            if self._schedule.switch_groups and not module.is_nvls_supported():
+                raise LimitError("The plan uses the switch, but MSCCL++ finds no NVLS on this machine.")
             return peers.place
 
         def answer(places: list[Any]) -> object:
@@ -142,26 +145,29 @@ class Plans:
             files = self._files(
                 cluster_of_group(settings.cluster, peers, [tuple(each) for each in places]), sizes
             )
-            is_new = peers.members not in _links
+            is_new = owner not in _links
             return files, module.TcpBootstrap.create_unique_id().__getstate__().hex() if is_new else ""
 
         files, address = msgspec.convert(peers.conference.ask(word, answer), tuple[list[_File], str])
         if address:
-            unique_id, bootstrap = (
-                module._mscclpp.CppUniqueId(),
+            id_type, bootstrap = (
+                module._mscclpp.CppUniqueId,
                 module.TcpBootstrap.create(peers.rank, peers.ranks),
             )
+            unique_id = id_type.__new__(id_type)  # its binding refuses a state once it is initialized
             unique_id.__setstate__(bytes.fromhex(address))
             bootstrap.initialize(unique_id, int(peers.timeout_s))
-            _links[peers.members] = _Link(module.Communicator(bootstrap))
-        link, loaded = _links[peers.members], []
+            _links[owner] = _Link(module.Communicator(bootstrap))
+        link = self.link = _links[owner]
         with peers.conference.agreeing():
+            executors, plans = dict(link.executors), dict(link.plans)  # kept only if all ranks succeed
             for file in files:
-                path = Path(link.folder.name) / f"{file.name}.json"
-                path.write_bytes(zlib.decompress(base64.b64decode(file.text)))
-                if file.scratch not in link.executors:
-                    link.executors[file.scratch] = module.Executor(link.communicator)
-                loaded.append((link.executors[file.scratch], module.ExecutionPlan(str(path), peers.rank)))
+                if file.scratch not in executors:
+                    executors[file.scratch] = module.Executor(link.communicator)
+                if file.name not in plans:
+                    path = Path(link.folder.name) / f"{file.name}.json"
+                    path.write_bytes(zlib.decompress(base64.b64decode(file.text)))
+                    plans[file.name] = module.ExecutionPlan(str(path), peers.rank)
             least_bytes = signature.size_bytes if files[0].scratch else self._unit_bytes
             input_bytes, output_bytes = signature._replace(size_bytes=least_bytes).buffer_bytes(
                 peers.rank, peers.ranks
@@ -170,7 +176,9 @@ class Plans:
             link.kept += [
                 input := output if signature.kind is Kind.ALLREDUCE else output.new_zeros(input_bytes)
             ]
-        for each in loaded:  # a plan's first call connects the ranks
+        link.executors, link.plans = executors, plans
+        loaded = [(executors[file.scratch], plans[file.name]) for file in files]
+        for each in reversed(loaded):  # first calls connect the ranks; packets must not follow a capture
             self.execute(each, output, input, module.DataType.int32)
         self.loaded = loaded
 
@@ -199,10 +207,16 @@ class Plans:
         return files
 
     def execute(self, loaded: tuple[Any, Any], output: Tensor, input: Tensor, dtype: Any) -> None:
-        (executor, plan), device = loaded, self.peers.device
-        stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
+        """Plans share scratch, so a call follows the last one, whatever stream that ran on."""
+        (executor, plan), link, device = loaded, self.link, self.peers.device
+        stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        link.was_captured = is_capturing(device)
+        if stream is not None and not link.was_captured:
+            if link.stream is not None and link.stream != stream:
+                stream.wait_stream(link.stream)
+            link.stream = stream
         buffers = input.data_ptr(), output.data_ptr(), input.nbytes, output.nbytes
-        executor.execute(self.peers.rank, *buffers, dtype, plan, stream)
+        executor.execute(self.peers.rank, *buffers, dtype, plan, stream.cuda_stream if stream else 0)
 
 
 @dataclass(eq=False)
@@ -240,7 +254,8 @@ class _Runner:
                 if input.nbytes <= result.nbytes
                 else (input, torch.empty_like(result))
             )
-        engine.execute(engine.loaded[-1 if is_capturing(output.device) else 0], result, input, self.dtype)
+        without_packets = engine.link.was_captured or is_capturing(output.device)
+        engine.execute(engine.loaded[-1 if without_packets else 0], result, input, self.dtype)
         if result is not output:
             output.copy_(result)
 

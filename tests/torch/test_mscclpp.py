@@ -10,12 +10,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 
 import synth
 import synth.torch
+from synth.errors import LimitError
+from synth.kinds import Kind
+from synth.schedule.stored import read_schedule, to_document
 from synth.torch import mscclpp_engine, trial
+from synth.torch.signature import Signature
 from synth.torch.stock import call_stock
 from tests.targets.mscclpp.helpers import faults
 from tests.torch.helpers import intercepted, numbers, write_cluster
@@ -23,10 +28,14 @@ from tests.torch.test_trial import delayed
 
 
 class UniqueId:
+    def __init__(self):
+        self.is_initialized = True
+
     def __getstate__(self):
         return os.urandom(8)
 
     def __setstate__(self, state):
+        assert not vars(self), "nanobind takes this for a constructor"
         self.state = state
 
 
@@ -36,11 +45,12 @@ class Executor:
     calls = None
 
     def __init__(self, communicator):
-        self.protocols = set()
+        self.protocols, self.connected = set(), {}
 
     def execute(self, rank, source, target, input_bytes, output_bytes, dtype, plan, stream):
         gpu, kind = plan["gpus"][rank], plan["collective"]
         self.protocols.add(plan["protocol"])
+        assert self.connected.setdefault(plan["name"], plan) is plan, "a namesake never gets its channels"
         assert plan["reuse_resources"] and len(self.protocols) == 1 and source % 16 == target % 16 == 0
         assert input_bytes % (16 * gpu["input_chunks"]) == 0
         assert plan["min_message_size"] <= max(input_bytes, output_bytes) <= plan["max_message_size"]
@@ -84,6 +94,7 @@ def installed():
     module.DataType, module.Executor, module.ExecutionPlan = torch, Executor, loaded_plan
     module.TcpBootstrap, module.Communicator = mock.Mock(create_unique_id=UniqueId), mock.Mock()
     module._mscclpp, Executor.calls = types.SimpleNamespace(CppUniqueId=UniqueId), []
+    module.is_nvls_supported = lambda: False
     sys.modules["mscclpp"] = module
     try:
         with (
@@ -134,7 +145,15 @@ def serves(rank, cluster, cache):
         with mock.patch.object(mscclpp_engine, "is_capturing", return_value=True):
             dist.all_reduce(data[rank].clone())
         dist.all_reduce(data[rank].clone())
-        assert Executor.calls[-2:] == ["Simple", "LL"]
+        dist.all_reduce(data[rank].clone())
+        assert Executor.calls[-3:] == ["Simple", "Simple", "LL"]
+
+        dist.all_reduce(ones := torch.ones(1024))  # the same plan, for another type
+        assert is_served() and (ones == 4).all()
+
+        calls = len(Executor.calls)
+        dist.all_reduce(ones := torch.ones(1024), group=dist.new_group())
+        assert (ones == 4).all() and len(Executor.calls) == calls
 
 
 def without_sweep():
@@ -161,6 +180,33 @@ def tried(rank, cluster, cache):
 
 def test_a_plan_serves_after_its_trial(small_job, tmp_path):
     small_job(launched, tried, write_cluster(tmp_path, "small"), tmp_path)
+
+
+def engine_on_a_gpu():
+    schedule = read_schedule(Path(__file__).parents[1] / "stored" / "schedule-2.json")
+    plan = mock.Mock(schedule=to_document(schedule), lowering={"lanes": 1})
+    peers = mock.Mock(device=torch.device("cuda"))
+    peers.conference.ask = lambda word, answer: word()
+    with installed():
+        return mscclpp_engine.Plans(plan, peers)
+
+
+def test_a_call_waits_for_the_last_on_another_stream():
+    engine, (first, second) = engine_on_a_gpu(), (mock.Mock(), mock.Mock())
+    engine.link, data = mscclpp_engine._Link(None), torch.zeros(4)
+    with (
+        mock.patch("torch.cuda.current_stream", side_effect=[first, first, second]),
+        mock.patch.object(mscclpp_engine, "is_capturing", return_value=False),
+    ):
+        for _ in range(3):
+            engine.execute((mock.Mock(), None), data, data, None)
+    first.wait_stream.assert_not_called()
+    second.wait_stream.assert_called_once_with(first)
+
+
+def test_the_switch_is_declined_where_the_machine_has_none():
+    with pytest.raises(LimitError, match="NVLS"):
+        engine_on_a_gpu().runner(Signature(Kind.ALLREDUCE, 1 << 20, torch.float32), None)
 
 
 def test_a_launch_says_when_the_module_is_missing():
