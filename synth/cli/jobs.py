@@ -67,12 +67,12 @@ def _print(plan: JobPlan) -> None:
     gain = plan.baseline_us / plan.time_us if plan.baseline_us and plan.time_us else 1
     verdict = "" if plan.baseline_us is None else f"{gain:.2f}x as fast" if gain > 1 else "nothing to gain"
     stock = "cannot run" if plan.baseline_us is None else format_time(plan.baseline_us)
+    interval = format_interval(plan.time_low_us, plan.time_high_us)
     ranks = f"{plan.ranks:,} ranks" + (f" ({plan.layout})" if plan.layout else "")
     print_table(
         [
             ("Stock NCCL", stock, f"of communication in one step on {ranks}, predicted"),
-            ("With synth", format_time(plan.time_us), verdict),
-            ("80% interval", format_interval(plan.time_low_us, plan.time_high_us), ""),
+            ("With synth", format_time(plan.time_us), f"{verdict} (80% interval: {interval})".strip()),
             ("Lower bound", format_time(plan.bound_us), ""),
         ]
     )

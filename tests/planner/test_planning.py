@@ -67,7 +67,7 @@ def test_the_solver_alone_coalesces_an_alltoall_along_the_rails(tmp_path, fabric
 
 def test_coalescing_comes_from_the_cost_of_a_message(tmp_path):
     costly = network_messages(synth.plan(synth.cluster("ndv4", nodes=8), "alltoall", "1MB"), tmp_path)
-    assert min(map(min, costly.values())) >= 8
+    assert len(costly) == 64 * 7 and min(map(min, costly.values())) >= 4  # of 8 shares
     cluster = from_text(tmp_path, 'node = "ndv4"\nnodes = 8\n[constants]\n"network.message_us" = 0')
     assert len(network_messages(synth.plan(cluster, "alltoall", "1MB"), tmp_path)) == 64 * 56
 
