@@ -64,7 +64,7 @@ def command(
 
 
 def _print(plan: JobPlan) -> None:
-    gain = plan.baseline_us / plan.time_us if plan.baseline_us and plan.time_us else 1
+    gain = round(plan.baseline_us / plan.time_us, 2) if plan.baseline_us and plan.time_us else 1
     verdict = "" if plan.baseline_us is None else f"{gain:.2f}x as fast" if gain > 1 else "nothing to gain"
     stock = "cannot run" if plan.baseline_us is None else format_time(plan.baseline_us)
     interval = format_interval(plan.time_low_us, plan.time_high_us)
