@@ -11,6 +11,7 @@ import synth
 from synth.torch import record
 from tests.jobs.helpers import job_file, loaded
 from tests.torch.helpers import intercepted, write_cluster
+from tests.torch.test_kernels import launches
 
 SMALL = {
     "hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 2, "num_attention_heads": 8,
@@ -69,7 +70,21 @@ def _served_by(rank, bundle):
 def test_a_jobs_bundle_serves_its_calls(job, tmp_path):
     cluster = write_cluster(tmp_path, "healthy")
     path = job_file(tmp_path / "j.toml", ("allreduce", "world", "256KB"), ("allreduce", "tp", "256KB"), tp=4)
-    found = synth.job(cluster, path, output=tmp_path / "bundle", effort="low")
+    found = synth.job(cluster, path, output=tmp_path / "bundle", target="torch", effort="low")
     planned, left = found.calls
     assert "plan" in planned.means and "plan" not in left.means
     assert job(_served_by, found.path)[0] == {("allreduce", planned.algorithm): 1, ("allreduce", "torch"): 1}
+
+
+def _by_kernel(rank, bundle):
+    groups = [dist.new_group(ranks) for ranks in ([0, 1, 2, 3], [4, 5, 6, 7])]
+    with intercepted(bundle, target="auto", trial=False), launches() as launch:
+        dist.all_reduce(data := torch.ones(1 << 16), group=groups[rank // 4])
+    return launch.called, data.unique().tolist()
+
+
+def test_within_a_node_a_job_gets_the_kernel(job, tmp_path):
+    path = job_file(tmp_path / "j.toml", ("allreduce", "tp", "256KB"), tp=4)
+    found = synth.job(write_cluster(tmp_path, "healthy"), path, output=tmp_path / "bundle", effort="low")
+    assert "plan" in found.calls[0].means
+    assert job(_by_kernel, found.path) == [(True, [4])] * 8
