@@ -449,6 +449,10 @@ template <int CARE> INLINE void put(const Lane& lane, Window window, u32 at, Wor
   is_whole ? write(window.begin + at, words, window.is_streamed) : write_some(window.begin + at, words, window.count - at);
 }
 
+// A template, so that no compiler warns of the comparison where the parts are integers.
+template <class T>
+INLINE auto is_nan(T value) { return value != value; }
+
 // A mean of floats weighs each contribution as it enters its first sum, so that nothing overflows.
 // A mean of integers divides the complete sum.
 struct Sum {
@@ -462,8 +466,8 @@ struct Sum {
       Part a = parts[k], b = terms[k];
       if (OPERATOR == AVG && FORMAT != INTEGER) b *= weight;
       if (is_first) parts[k] = b;
-      else if (OPERATOR == MIN) parts[k] = ((b < a) | (b != b)) ? b : a;
-      else if (OPERATOR == MAX) parts[k] = ((b > a) | (b != b)) ? b : a;
+      else if (OPERATOR == MIN) parts[k] = ((b < a) | is_nan(b)) ? b : a;
+      else if (OPERATOR == MAX) parts[k] = ((b > a) | is_nan(b)) ? b : a;
       else parts[k] = a + b;
     }
   }

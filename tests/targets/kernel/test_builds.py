@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from synth.compiling import CompilerError, compiler_for
+from synth.compiling import CompilerError, compiler_for, shared_library
 from synth.targets.kernel import builds
 from synth.targets.kernel.source import source_of
 from tests.targets.kernel.helpers import PROGRAMS, PULL, kernel_named, verified
@@ -33,6 +33,13 @@ def test_every_kind_of_program_compiles_for_gpus(name, architecture):
 def test_every_type_and_operator_does(number, element):
     macros = builds.macros(element, builds.OPERATORS[number // 2] if number else "SUM")
     assert_compiles_without_spills(kernel_named("switch").program, macros, ARCHITECTURES[1 + number % 2])
+
+
+@pytest.mark.parametrize(("number", "element"), list(enumerate(builds.ELEMENTS)))
+def test_the_host_build_has_no_warning(number, element, tmp_path):
+    macros = builds.macros(element, builds.OPERATORS[number % len(builds.OPERATORS)])
+    flags = *builds.HOST_FLAGS, "-Wall", "-Wextra", "-Werror", *(f"-D{macro}" for macro in macros)
+    shared_library("kernel.cpp", source_of(kernel_named("switch").program), tmp_path, flags)
 
 
 def test_the_source_needs_no_macros():

@@ -205,7 +205,6 @@ def test_it_is_clean_under_the_sanitizers(table, tmp_path, sanitizer, modes):
         assert mode != "fuzz" or min(map(int, done.stdout.split())) > 300  # both refused and used tables
 
 
-def test_it_compiles_without_a_warning():
-    subprocess.run(
-        ["cc", "-std=gnu99", "-Wall", "-Wextra", "-Werror", "-fsyntax-only", plugin.SOURCE], check=True
-    )
+def test_it_compiles_without_a_warning(tmp_path):
+    flags = "-std=gnu99", "-O2", "-Wall", "-Wextra", "-Werror"  # some warnings need the optimizer
+    subprocess.run(["cc", *flags, "-c", plugin.SOURCE], cwd=tmp_path, check=True)
