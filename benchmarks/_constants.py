@@ -1,4 +1,9 @@
-"""Which constants are fitted to the published sweeps, which sweeps share them, and how they are shipped."""
+"""Which constants are fitted to the published sweeps, which sweeps share them, and how they are shipped.
+
+Most constants vary by GPU generation, vendor or network, and each such variation is pulled towards the common
+value. Some also vary by site, so that one site's set-up is not taken for a property of its hardware. A sweep
+with a plan weighs double. Each refit without a site starts from the fit to all sweeps.
+"""
 
 from __future__ import annotations
 

@@ -71,7 +71,11 @@ _NODES: dict[str, str | Node] = {
     "V100(?!.*PCIe)": "dgx1",
 }
 
-# Scored like the others, but no evidence about the constants. docs/cost-model.md gives the reasons.
+# Scored like the others, but no evidence about the constants.
+# - Azure's allreduce plans chain seven waits, yet small sizes ran within 0.4 us of a plan with none. Without
+#   the waits the model comes close, so they seem not to have held in that run.
+# - On the DGX H100, one host thread drove eight GPUs, and the sweep has spikes of a millisecond.
+# - The L40S server moved 1.3 GB/s, 4% of its links' rate, and erratically.
 _NOT_FITTED = ("h100_ndv5-msccl_1x8_allreduce", "h100_dgx_2x8_allreduce", "l40s_aiconfigurator")
 
 

@@ -2,6 +2,16 @@
 
 It also scores the shipped constants, which flatters the sweeps that they were fitted to. `--write`
 instead fits the constants to all the sweeps, and writes them into `topologies/`.
+
+Likely causes of the worst cases, beside the sweeps that `_sweeps.py` keeps out of the fit:
+
+- The MI355X's NIC overlaps the cost of small messages with their bytes, and the model adds them.
+- Only one site has an MI250.
+- One site has all PCIe sweeps, and all of all-to-all within a node. Without it, those constants stay at their
+  starts.
+
+The sweeps on EFA are priced under Simple alone, so they fix the sum of `network.hop_us` and
+`network.flush_us`, but neither of the two.
 """
 
 import argparse

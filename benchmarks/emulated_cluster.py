@@ -1,4 +1,13 @@
-"""Real gloo processes on an emulated cluster: synth's schedules beside gloo's own and the prediction."""
+"""Real gloo processes on an emulated cluster: synth's schedules beside gloo's own and the prediction.
+
+It takes about two minutes, as root. The prediction comes from a cluster file with the shaped rates less TCP's
+headers, and four figures that are measured first with torch's own calls: the rate inside a node, the rate of
+memory, and the cost of a batch and of a message. Connections between nodes, gloo's and ours alike, keep at
+most 10 frames in flight, so that queues stay short and nothing is lost.
+
+Run it on an idle machine. Beside other work each stage waits for the scheduler, and a finely sliced schedule
+can take several times its predicted time.
+"""
 
 import argparse
 import io

@@ -35,6 +35,13 @@ def command(
 
     Sweep from a few bytes to a gigabyte. Constants that the logs do not determine keep their values.
 
+    A log may be text, CSV or JSON. Its lines `graph: N`, NCCL_ALGO, NCCL_PROTO and NCCL_MAX_NCHANNELS are
+    heeded. With --plan, rows that the plan would not serve count as the library's.
+
+    Logs of another number of ranks are refused. Another number of hosts, or an error still over 25%, draws a
+    warning. So does another GPU or a constant that moves over 4-fold, and every plan for that file repeats
+    it.
+
     \b
     Example:
       synth calibrate ndv5 allreduce.log alltoall.log --nodes 2 -o ours.toml

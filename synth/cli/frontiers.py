@@ -49,6 +49,13 @@ def command(
     Of --chunks, --steps and --rounds, those given are fixed and the others are searched. The exit
     status is 1 if no point is feasible.
 
+    The effort is a budget of 3, 12 or 240 seconds of the solver's deterministic time, which are two to three
+    times as many on a clock. One verdict may use all of it. In a frontier, a point gets a fifth of what is
+    left, and only a glance once another with as many steps has stayed unknown.
+
+    The graph has the NVLink and xGMI links, at data-sheet rates. If those leave GPUs apart, PCIe and then the
+    network join in. Pairs that share a switch port or a NIC share its capacity.
+
     \b
     Examples:
       synth frontier dgx1 allgather

@@ -40,6 +40,10 @@ def plan(
 
     Under pinned routing they cover every uplink too. Otherwise a test can only name the leaf.
 
+    A test runs ib_write_bw (ib_send_bw on EFA, iperf3 on Ethernet and Slingshot) over ssh for five seconds.
+    Under pinned routing it runs as `$PIN_ROUTE leaf0,spine1@2,leaf3@2 COMMAND...`, where PIN_ROUTE is your
+    site's way to pin a route, and @2 is the cable that leads to that switch.
+
     \b
     Example:
       synth probe plan ndv5 --nodes 64 -o probe.sh
@@ -94,6 +98,13 @@ def judge(
     """Name good and bad nodes, NICs and links from the tests' results.
 
     RESULTS is CSV with the columns `test` and `measured_gbs`. Give the cluster that the tests were made for.
+
+    The columns `src`, `dst` and `via` may stand for `test`, and `measured_gbps` gives Gb/s. A rate may have
+    its own unit. 0, failed, error and timeout are failures, and a blank was not run. Tests may be missing or
+    repeated.
+
+    Rates are compared with those of the tests that went well, and a part with more than 83% left passes. A
+    node whose tests all failed is drained.
 
     \b
     Example:

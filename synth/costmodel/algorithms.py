@@ -1,4 +1,17 @@
-"""The time of each of the stock library's algorithms, in closed form, at every knot."""
+"""The time of each of the stock library's algorithms, in closed form, at every knot.
+
+For n ranks in m domains of k, with bytes counted for each byte of the message:
+
+- A ring takes n - 1 hops in every loop, and puts (n - 1) / n across every cut. An allreduce doubles both.
+- A tree takes 2 (k - 1 + log m) hops and the fill of its pipeline. It sends 2 from each GPU and each domain,
+  and 1 between two domains.
+- NVLS and its tree take `nccl.nvls_us` and 2 log m hops, and send 1 + 1 / k from each GPU at
+  `nccl.nvls_efficiency`.
+- PAT, with one rank in each domain, takes log n hops, and a ring's bytes at three quarters of its rate.
+- Direct sends with PXN take `nccl.p2p_us`, a hop to the destination's rail and one along it. Each piece
+  travels once, at `nccl.p2p_share` of a scale-up link. On one node, pieces up to 16 KiB use LL. Eight
+  messages form a batch, in which each after the first costs `nccl.batch_share`.
+"""
 
 from __future__ import annotations
 

@@ -3,6 +3,11 @@
 Each node searches on its own, and sees its NICs but never the fabric. All nodes then keep as many channels
 as the poorest has, and channel i of one connects to channel i of another, whatever their rails. Nodes stand
 in the order of their first ranks. Every channel gets an equal share of a call, so all wait for the slowest.
+
+Where nothing joins the rails, only those that every node has count. A NIC that is slower by design gets fewer
+channels, or none below half the fastest's rate. One that a fault slows holds all channels back. If its port
+reports the lower rate, the library may leave it out instead: NCCL 2.30.7 does on an NDv4 at half rate and an
+NDv5 at a quarter, but not on an NDv5 at half. The advice to turn that NIC off has that time.
 """
 
 from __future__ import annotations

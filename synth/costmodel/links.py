@@ -1,4 +1,8 @@
-"""The price of a schedule on the links alone: no launch, no thread blocks, no protocol."""
+"""The price of a schedule on the links alone: no launch, no thread blocks, no protocol.
+
+The message is cut into the best number of slices, down to 32 KiB in the largest transfer. The first slice
+pays the slowest chain of hops and each stage's busiest link, and each further slice the busiest link of all.
+"""
 
 from __future__ import annotations
 

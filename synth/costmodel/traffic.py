@@ -1,4 +1,10 @@
-"""What flows between pairs of ranks put on the links, with the collisions of hashed routing."""
+"""What flows between pairs of ranks put on the links, with the collisions of hashed routing.
+
+Under `ecmp` each queue pair is hashed onto one of a bundle's links, and the bundle runs at the pace of the
+fullest. Its expected load is mean + z sqrt(mean) + (z^2 - 1) / 6 flows, where z is the expected maximum of as
+many standard normals as there are links. Under `pinned`, links are slowed to what the assignment of paths
+achieves.
+"""
 
 from __future__ import annotations
 

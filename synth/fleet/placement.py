@@ -1,4 +1,12 @@
-"""`synth.place`: which host takes which ranks of a job."""
+"""`synth.place`: which host takes which ranks of a job.
+
+Without a job, a typical step stands in: 1,024 allreduces in tensor groups, 512 allgathers in context groups,
+1,024 all-to-alls in expert groups and 32 messages each way between stages. Gradients are taken to overlap
+with other work, so their allreduce counts only if there is nothing else.
+
+Up to 40,000 different orders are all compared. Beyond that, hosts are packed leaf by leaf, and then swapped
+while that helps.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""Reads the tables, CSV or JSON of nccl-tests and rccl-tests, from among whatever else was printed."""
+"""Reads the tables, CSV or JSON of nccl-tests and rccl-tests, from among whatever else was printed.
+
+It takes old and new columns, further ones (-I, -S) and several runs in a file, and passes over runs that are
+no collective. Launcher prefixes, colours and `NCCL INFO` inside a row are removed. A timing that failed its
+check is dropped and counted. The collective comes from the test's name, else the columns, else the file's
+name, else the caller.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,15 @@
-"""The calls of one step of a transformer, as PyTorch's DDP, FSDP2 and tensor parallel make them."""
+"""The calls of one step of a transformer, as PyTorch's DDP, FSDP2 and tensor parallel make them.
+
+- FSDP makes two allgathers and a reduce-scatter for each layer and microbatch. A pipeline keeps its weights,
+  and has one of each in a step.
+- DDP makes an allreduce for each bucket of 25 MiB, and ZeRO-1 a reduce-scatter and an allgather.
+- Tensor parallel makes four allreduces for each layer, or seven if unfused. Sequence parallel makes an
+  allgather and a reduce-scatter in place of each. Experts are split too, and the embedding and the loss by
+  vocabulary.
+- Context parallel gathers keys and values in both passes.
+- Each layer with experts makes four even all-to-alls.
+- Pipeline neighbours send a message each way for each microbatch.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""A job's bundle in the cache: one process writes it, and all of them check it."""
+"""A job's bundle in the cache: one process writes it, and all of them check it.
+
+The others wait on a lock. Without a shared cache or without locks, each does the work, with the same result.
+If the writer is killed, the next starts over: drafts never lie in the folder that the runtime reads. The
+first process to find a file damaged, missing or added mends it. What a read-only or full cache lacks goes to
+a private folder under TMPDIR, and if that fails too, the process raises.
+"""
 
 from __future__ import annotations
 

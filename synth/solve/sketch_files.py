@@ -1,4 +1,10 @@
-"""The two forms of a sketch file: our TOML, and TACCL's JSON."""
+"""The two forms of a sketch file: our TOML, and TACCL's JSON.
+
+TACCL's `nnodes`, `internode_conn`, `symmetry_offsets` and `input_chunkup` are our `nodes`, `relays`,
+`symmetry` and `chunks`. Its other keys have no meaning here. Switches and shared NICs are part of the
+cluster, the cost of a message decides how many peers a GPU has, the solver chooses relays and order, and the
+size is the request's.
+"""
 
 from __future__ import annotations
 

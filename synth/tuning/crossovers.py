@@ -1,4 +1,8 @@
-"""From the times of some candidates at all sizes to the rows of a table."""
+"""From the times of some candidates at all sizes to the rows of a table.
+
+Everything is priced at 16 sizes in each octave. The rows are the cheapest path through them, where a further
+row must save 4% over an octave.
+"""
 
 from __future__ import annotations
 

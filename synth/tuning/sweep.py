@@ -1,6 +1,10 @@
 """One collective over all sizes: search at a few of them, and price all that is found at all of them.
 
 Lowering a schedule costs up to seconds, and pricing a size microseconds.
+
+The planner searches at every second power of two (every fourth at low effort, each at high, and half as many
+above 128 GPUs), and at 8 GiB. It skips a size where the bound, or the time of the smallest message, leaves no
+room. The other placement lowers the winners again, and gets crossovers of its own.
 """
 
 from __future__ import annotations

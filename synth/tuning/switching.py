@@ -3,6 +3,9 @@
 The folder itself stays, as other people's files may be in it. For a moment each entry is a link through
 `DRAFT/current`, which one rename turns from `DRAFT/old` to `DRAFT/new`. Then the links give way to what
 they lead to. After a kill they still lead to a whole bundle, and `settle` finishes the work.
+
+On NFS, `plans/` is missing for an instant during the switch. A file system without symbolic links gets the
+files one by one.
 """
 
 from __future__ import annotations

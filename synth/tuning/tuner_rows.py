@@ -1,4 +1,9 @@
-"""The tuner's rows, for each shape of communicator. The plugin learns only its ranks and nodes."""
+"""The tuner's rows, for each shape of communicator. The plugin learns only its ranks and nodes.
+
+So a row must lose on no group of that shape. Unless the caller names groups, they are all ranks and those of
+usual layouts: GPUs side by side in a node, and every t-th GPU of all nodes, of 2, 4 or 8, or of a half, a
+quarter or an eighth of them.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,13 @@
-"""From the facts about a network to the `[fabric]` and `[faults]` of a cluster file."""
+"""From the facts about a network to the `[fabric]` and `[faults]` of a cluster file.
+
+Slurm's files give no links, so all NICs of a node hang on its leaf, nothing is oversubscribed, and a top
+switch joins the tree if none does. Its blocks are NVLink domains where the node's NVSwitch spans nodes, and
+leaves otherwise. Of several topologies, the tree and the blocks with the most nodes count; of equal ones, the
+default.
+
+In `ibnetdiscover`, the nodes are the named hosts, but for those with at most half the usual NICs and a name
+unlike the others'. If none is named, each adapter is a node.
+"""
 
 from __future__ import annotations
 

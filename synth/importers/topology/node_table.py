@@ -1,4 +1,17 @@
-"""From the facts about a node to the `[node]` of a cluster file. Every gap that is filled leaves a note."""
+"""From the facts about a node to the `[node]` of a cluster file. Every gap that is filled leaves a note.
+
+- An unknown GPU is the model with such links. A list of devices comes first, and a name in prose counts only
+  if that model can have the links shown.
+- Hosts of one file that differ are all like the best, and each difference is named.
+- A NIC that outruns its PCIe link gets the link's rate; or a thousandth of its own, where the unit is plainly
+  wrong.
+- NVLinks that the format cannot show are those of a catalogue node that the file fits, or else PCIe serves
+  alone.
+- A GPU uses the nearest NICs, then the fastest. Ties are shared out in order, and the others stay idle.
+- Several nodes without NICs get one for each GPU; or one Ethernet NIC, if the format would have listed RDMA
+  devices.
+- With no node at all, it is the catalogue node that fits the network best.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,21 @@
-"""What an execution plan must keep to beyond being a right program: the executor's limits and its traps."""
+"""What an execution plan must keep to beyond being a right program: the executor's limits and its traps.
+
+Here and in `reader`, the findings are named:
+
+- `limit`: the executor's limits, chunk counts that do not suit the collective, ids out of order, or windows
+  that do not tile the reused scratch.
+- `operation`: an index out of range, or an operation that does not do what it seems to: `pws` on a memory
+  channel, a memory `put` from several buffers, a `get` with unequal indices, or a sum whose sources do not
+  wrap round in the reused scratch.
+- `address`: a remote address or a port's source outside scratch, where that is always wrong. Elsewhere it is
+  a warning, because it is wrong only inside a caching allocator's blocks.
+- `matching`, `switch`: channels that do not pair up; members of a group that list different switch channels.
+- `packets`: plain data on the bytes of a packet. It is a warning if that takes calls of different sizes.
+
+A finding's step is the operation's position in its block, where a pipeline comes before the operations in it.
+Only `nop` and `barrier` order the operations of a block. A port writes later, in the order of its requests,
+and its source is free only once a flush or a signal from the receiver says so.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,11 @@
 
 Each further round of a pipeline takes as long as the slowest of these: the busiest link, the memory, a block,
 and the way from a slot's first write to its last read, divided by the slots.
+
+A target has its own `op_us`, the fixed cost of a move or send; `signal_us`, the fence before a signal to a
+peer's memory; and `block_share`, its blocks' rate over an MSCCL block's. A notice arrives one hop later, and
+a read of a peer takes two. The switch runs at `nccl.nvls_efficiency`, as NCCL's own sums do. Lanes are taken
+to run in step, so only a pipeline overlaps stages.
 """
 
 from __future__ import annotations

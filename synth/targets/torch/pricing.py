@@ -3,6 +3,10 @@
 On the devices, a stage takes its slowest hop, its busiest link, and the copies and sums of the rank with
 most of those. On the host, it takes the calls of the rank with most to post. The host runs ahead, so of
 these two totals the smaller one counts for one stage only.
+
+The time is stages x `torch.stage_us` + max(host, device) + min(host, device) / stages. The host pays
+`torch.message_us` for each send or receive, `torch.piece_us` for each slice that it packs or unpacks, and
+`torch.sum_us` for each addition.
 """
 
 from __future__ import annotations

@@ -1,4 +1,10 @@
-"""The choices that a lowering leaves open, and the room that a call leaves for them."""
+"""The choices that a lowering leaves open, and the room that a call leaves for them.
+
+More `slices` pay where one block is slower than the link, or stages should overlap, and more `stages` let the
+runtime's own iterations do the overlapping. A `lag` of 0 lets steps fuse. A low `count` shares out a long
+transfer. `parts` suit small reductions, `buffered` many operands at once, `packed` small chunks, and `paced`
+many unlike trees on the same connections. `sharing` suits rings, many peers and the smallest sizes.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,27 @@
-"""The passes from a schedule to a program, in order."""
+"""The passes from a schedule to a program, in order.
+
+1. `numbering` renumbers an allreduce's chunks if that makes transfers contiguous, and cuts chunks into parts.
+2. `synth.targets.versions` names each value that a rank holds of a chunk.
+3. `values` puts each value in the input, the output or scratch, and spells out the sums.
+4. `layout` orders scratch by transfer, and adds the copies that pack a network transfer.
+5. `tasks` coalesces contiguous chunks into messages, copies and additions, and finds what each needs.
+6. `lanes` gives each connection channels and blocks, in proportion to its load.
+7. `timetable` puts all slices of all tasks in one order.
+8. `ordering` sorts each block's steps, fuses a receive with the send after it, and drops implied waits.
+9. `steps` writes offsets, waits, `nop` steps and signals.
+
+These rules make the result correct over the plan's whole range of sizes. The verifier checks it all the same.
+
+- All blocks of all ranks follow one order. A block both sends and receives only if each message fits its
+  connection at the largest size. A step is fused, or a receive put off, only if two messages fit.
+- A place is written again only by data that descends from its one reader. Any other input is copied away
+  first.
+- Every operand from another block is waited for, since LL reads an operand before its message has come.
+- The loader merges neighbouring `re` steps. So a pass over a sum has at most 15, of one count, and waits only
+  before the first. A signal separates two passes.
+- A sum that several ranks form takes its operands by rank, grouped alike everywhere. Where the runtime might
+  regroup them, each is added on its own.
+"""
 
 from __future__ import annotations
 

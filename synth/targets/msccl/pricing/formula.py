@@ -1,4 +1,26 @@
-"""The analytical price of an MSCCL program. docs/cost-model.md gives the formula."""
+"""The analytical price of an MSCCL program.
+
+- The launch costs `launch.graph_us`, plus `launch.stream_us` from a stream, plus `launch.block_us` for each
+  block.
+- A block runs one step at a time. Each transfer costs `block.step_us`, plus `simple.step_us` or
+  `ll128.step_us`. Its bytes go at `block.send_gbs` if it sends, else at `block.copy_gbs`, times the
+  protocol's `block_share`. Each further operand or result adds `block.operand_cost` of that.
+- A wait ends `block.wait_us` after the awaited step.
+- A hop costs `<kind>.hop_us` and the latencies of its links; under Simple over the network,
+  `network.flush_us` too. The receiver starts on the first slice: half a transfer under Simple; an eighth of
+  an iteration under LL and LL128, but a whole transfer over the network.
+- A link carries the bytes over the protocol's `efficiency`, at the data sheet's rate times
+  `<kind>.efficiency`. Each transfer also holds the sender's port for `<kind>.message_us`.
+- Sends with equally many sends before them share their links and end together. On the busiest link, the
+  others queue as well.
+- A connection holds 2 transfers under Simple, or else 8, and gets the room back one hop after the receiver is
+  done. Within a node the block stores across the link; the network drains the connection behind the block.
+- All reads and writes of one GPU share `memory.gbs` times `memory.efficiency`.
+
+One pass over the steps times the first iteration at five chunk lengths, and two more find the cycles. The
+bottleneck is the resource that is busy for 85% of the period, or `launch` or `latency` where half the time
+does not depend on size.
+"""
 
 from __future__ import annotations
 

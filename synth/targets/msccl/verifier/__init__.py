@@ -1,4 +1,25 @@
-"""Proves that a program loads, ends, and computes its collective under any timing."""
+"""Proves that a program loads, ends, and computes its collective under any timing.
+
+Each check relies on those before it. The findings are named:
+
+- `lexer`: an XML declaration, a byte order mark, UTF-16, tabs, single quotes, a line break in a tag, spaces
+  beside `=`, text, more than 16 attributes and surplus spaces, a value over 255 characters, or a comment with
+  `=` in its first word.
+- `loader`: a missing attribute, a word that this runtime does not know, a number that is no plain decimal, a
+  child of `step`, missing or repeated ids, or steps numbered otherwise than they stand.
+- `limit`: the runtime's limits and step types, `chan` not below `nchannels`, two blocks on one connection, a
+  rank without blocks, or a size range that no call can hit.
+- `bounds`: a range outside the real buffer, or an offset past the declared chunks.
+- `wait`: a wait that nothing releases, a `nop` without a wait, or a step after a `nop` without one.
+- `fusion`: neighbouring `re` steps that the loader merges although their counts differ, or more than 15.
+- `matching`: a connection declared at one end only, a send or a receive without its partner, or partners with
+  different counts.
+- `deadlock` and `race`: see their modules.
+- `data`, in any declared placement: a wrong output, a contribution missing or summed twice, a read of
+  unwritten memory, a source that partly overlaps its destination, a write to the caller's input, or a buffer
+  that only the root has.
+- `order of sums`: ranks that add in different orders.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,12 @@
-"""Races: two blocks touch one chunk, at least one writes, and nothing says which comes first."""
+"""Races: two blocks touch one chunk, at least one writes, and nothing says which comes first.
+
+A block's own order, a wait or a message orders two steps. A full connection does not, since a network may
+buffer more. Three orders that look safe are not:
+
+- A message orders its sender and its receivers only chunk by chunk, so it does not protect shifted ranges.
+- Under LL and LL128, `rrc`, `rrs` and `rrcs` read their local operand before the message arrives.
+- Under RCCL's LL, the signal of an `s` does not prove that it has read its source.
+"""
 
 from __future__ import annotations
 

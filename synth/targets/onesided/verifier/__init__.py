@@ -2,6 +2,16 @@
 
 What it assumes of the runtime is listed in `program`. A pipeline is run for one round, and for two more
 rounds than it has slots: from there on, each round is ordered as the one before it.
+
+The findings are named:
+
+- `operation`, `switch`: a span out of bounds; a group that not all its members name.
+- `matching`: signals and waits that do not balance within a call, or two blocks that wait on one counter.
+- `deadlock`: a cycle of waits, or packets that this call never writes.
+- `packets`: a packet written twice under one flag.
+- `race`: unordered accesses within a call, between the rounds that share a slot, or between calls. Also an
+  access to a caller's buffer before its call begins or after it ends.
+- `data`, `order of sums`: as for XML. The switch need not sum in the same order for two ranks.
 """
 
 from __future__ import annotations
