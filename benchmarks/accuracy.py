@@ -147,7 +147,7 @@ def own_plans():
         plan = synth.plan(cluster, kind, size=size, effort="low")
         curve, program = plan._compiled.curve, plan._compiled.program
         ratios.append(plan.time_us / simulate(cluster, program, plan.size_bytes).time_us)
-        bound_us = EVERY_SIZE * plan.bound_us / plan.size_bytes
+        bound_us = EVERY_SIZE * plan.bandwidth_bound_us / plan.size_bytes
         rival = stock_curve(cluster, kind, algorithm="p2p" if kind == "alltoall" else "ring")
         below += sum(int(np.sum(each.time_us(EVERY_SIZE) < bound_us)) for each in (curve, rival))
         start = time.process_time()

@@ -59,7 +59,7 @@ def quality_rows(data, nodes):
             plan = synth.plan(cluster, "alltoallv", matrix=counts, token_bytes=TOKEN_BYTES)
             fast = analyse_stages(cluster, plan_exchange(lanes, counts, TOKEN_BYTES).schedule())
             times_us = plan.time_us, fast.time_us(plan.size_bytes), plan.details["direct_us"]
-            cells.append(" / ".join(f"{time_us / plan.bound_us:.2f}" for time_us in times_us))
+            cells.append(" / ".join(f"{time_us / plan.bandwidth_bound_us:.2f}" for time_us in times_us))
         yield cases[0][0], *cells
 
 

@@ -40,7 +40,7 @@ def block_loads():
         plans = [
             synth.plan(synth.cluster("ndv4", nodes=nodes), kind, GIB, ideal=True) for kind in TUNED_KINDS
         ]
-        yield nodes, *(f"{busiest_block_bytes(plan) / plan.bound_us / 1e3:.1f}" for plan in plans)
+        yield nodes, *(f"{busiest_block_bytes(plan) / plan.bandwidth_bound_us / 1e3:.1f}" for plan in plans)
 
 
 def busiest_block_bytes(plan):

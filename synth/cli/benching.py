@@ -10,7 +10,7 @@ import click
 
 from synth.cli import options, output
 from synth.errors import InputError
-from synth.units import ELEMENT_BYTES, parse_dtype
+from synth.units import ELEMENT_BYTES, counted, parse_dtype
 
 if TYPE_CHECKING:
     from synth.torch.bench import Measurement
@@ -65,7 +65,7 @@ def command(ctx: click.Context, /, words: tuple[str, ...], as_json: bool, **sett
     def show(row: Measurement) -> None:
         if row.collective not in shown:
             shown.add(row.collective)
-            click.echo(f"#\n# {row.collective} on {dist.get_world_size()} ranks\n{_HEADER}")
+            click.echo(f"#\n# {row.collective} on {counted(dist.get_world_size(), 'rank')}\n{_HEADER}")
         click.echo(_line(row, dtype, dist.get_world_size()))
 
     names_cluster = bool(words) and words[0].lower().replace("_", "").replace("-", "") not in list(Kind)

@@ -7,6 +7,7 @@ import click
 from synth.cli import options
 from synth.cli.output import print_json, print_table, progress, warn
 from synth.files import require_writable
+from synth.units import counted
 
 
 @click.command("calibrate")
@@ -63,7 +64,7 @@ def command(
         print_json({**{key: getattr(result, key) for key in keys}, "fitted": fitted, "path": output})
         return
     click.echo(
-        f"{result.points} points of {', '.join(result.collectives)}. "
+        f"{counted(result.points, 'point')} of {', '.join(result.collectives)}. "
         f"Median error: {result.error_before:.1%} before, {result.error_after:.1%} after."
     )
     if result.fitted:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 import click
 
@@ -28,6 +29,7 @@ from synth.units import format_interval, format_size, format_time
 @click.option(
     "--trace", metavar="FILE", type=click.Path(readable=False), help="Write the simulated run for Perfetto."
 )
+@options.bound
 @options.as_json
 def command(
     cluster: str,
@@ -37,12 +39,8 @@ def command(
     fabric: str | None,
     ranks: str | None,
     ideal: bool,
-    target: str | None,
-    launch: str,
-    queue_pairs: int,
-    simulate: bool,
-    trace: str | None,
     as_json: bool,
+    **settings: Any,
 ) -> None:
     """Predict the time of a plan file or of the stock library.
 
@@ -58,32 +56,25 @@ def command(
 
     with progress(f"Pricing {what}"):
         machine = loading.cluster(cluster, nodes=nodes, fabric=fabric, ranks=ranks)
-        predictions = cost(
-            machine.ideal() if ideal else machine,
-            what,
-            size,
-            target=target,
-            launch=launch,
-            queue_pairs=queue_pairs,
-            simulate=simulate,
-            trace=trace,
-        )
+        predictions = cost(machine.ideal() if ideal else machine, what, size, **settings)
     for warning in dict.fromkeys(warning for each in predictions for warning in each.warnings):
         warn(warning)
     if as_json:
         print_json([dataclasses.asdict(prediction) for prediction in predictions])
         return
     simulated = ["simulated"] if predictions[0].simulated_us is not None else []
+    bound = ["lower bound"] * settings["bound"]
     rows = (
         (
             format_size(each.size_bytes),
             *(format_time(time_us) for time_us in (each.time_us, each.simulated_us) if time_us is not None),
             format_interval(each.time_low_us, each.time_high_us),
+            *([] if each.bound_us is None else [format_time(each.bound_us)]),
             f"{each.size_bytes / each.time_us / 1e3:.1f} GB/s" if each.time_us else "",
             each.bottleneck,
         )
         for each in predictions
     )
-    print_table(rows, ["size", "predicted", *simulated, "80% interval", "size/time", "bottleneck"])
+    print_table(rows, ["size", "predicted", *simulated, "80% interval", *bound, "size/time", "bottleneck"])
     if assumed := predictions[0].assumed:
         click.echo(f"This rests on assumed constants: {', '.join(assumed)}. See `synth calibrate`.")

@@ -9,7 +9,7 @@ import click
 from synth.cli import job_options, options
 from synth.cli.job_options import time_cell
 from synth.cli.output import print_json, print_table, progress, warn
-from synth.units import format_interval, format_size, format_time
+from synth.units import counted, format_interval, format_size, format_time
 
 if TYPE_CHECKING:
     from synth.jobs.result import CallPlan, JobPlan
@@ -68,7 +68,7 @@ def _print(plan: JobPlan) -> None:
     verdict = "" if plan.baseline_us is None else f"{gain:.2f}x as fast" if gain > 1 else "nothing to gain"
     stock = "cannot run" if plan.baseline_us is None else format_time(plan.baseline_us)
     interval = format_interval(plan.time_low_us, plan.time_high_us)
-    ranks = f"{plan.ranks:,} ranks" + (f" ({plan.layout})" if plan.layout else "")
+    ranks = counted(plan.ranks, "rank") + (f" ({plan.layout})" if plan.layout else "")
     print_table(
         [
             ("Stock NCCL", stock, f"of communication in one step on {ranks}, predicted"),

@@ -26,6 +26,7 @@ from synth.units import format_interval, format_size, format_time
 @options.launch
 @click.option("--time-limit", type=float, metavar="SECONDS", help="If it has to solve, stop searching then.")
 @options.output("Write the plan here, if one runs at this size.")
+@options.bound
 @options.as_json
 def command(cluster: str, collective: str, as_json: bool, **settings: Any) -> None:
     """Show what runs at one size: a tuned plan, or NCCL where that is as good.
@@ -65,6 +66,7 @@ def command(cluster: str, collective: str, as_json: bool, **settings: Any) -> No
         "channels": config.channels,
         "predicted": config.time_us and format_time(config.time_us),
         "80% interval": config.time_low_us and format_interval(config.time_low_us, config.time_high_us or 0),
+        "lower bound": config.bound_us and format_time(config.bound_us),
         "NCCL, predicted": config.baseline_us and format_time(config.baseline_us),
         "variables": " ".join(f"{name}={value}" for name, value in config.env.items()),
         "source": config.source,

@@ -65,6 +65,7 @@ effort = click.option(
     show_default=True,
     help="How long to search.",
 )
+bound = click.option("--bound", is_flag=True, help="Also work out the lower bound, which takes the solver.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document and nothing else.")
 
 

@@ -10,7 +10,7 @@ import click
 from synth.cli import options
 from synth.cli.output import print_json, print_table, progress, warn
 from synth.files import require_writable
-from synth.units import format_interval, format_size, format_time
+from synth.units import counted, format_gap, format_interval, format_size, format_time
 
 if TYPE_CHECKING:
     from synth.planner.result import Plan
@@ -120,11 +120,10 @@ def command(
         return
     placement = "in place" if plan.in_place else "out of place"
     size = format_size(plan.size_bytes)
-    click.echo(f"{plan.collective} of {size} on {machine.name}, {plan.ranks} GPUs, {placement}\n")
-    library = "RCCL" if machine.gpu.vendor == "amd" else "NCCL"
+    click.echo(f"{plan.collective} of {size} on {machine.name}, {counted(plan.ranks, 'GPU')}, {placement}\n")
     written = f", and written to {output}" if output else ""
     verified = "Verified", f"for {plan.target}{written}"
-    print_table([*_shape(plan), *_times(plan, library), *_conditions(plan), verified])
+    print_table([*_shape(plan), *_times(plan, machine.gpu.library), *_conditions(plan), verified])
     for sentence in advice:
         click.echo(f"\nAdvice: {sentence}")
     if explain:
@@ -132,8 +131,10 @@ def command(
 
 
 def _shape(plan: Plan) -> Iterator[tuple[str, str]]:
-    blocks = plan.thread_blocks and f"{plan.thread_blocks} thread blocks"
-    hops = f"{plan.steps} hop{'s' * (plan.steps != 1)}"
+    blocks = plan.thread_blocks and counted(plan.thread_blocks, "thread block")
+    hops, steps = counted(plan.steps, "hop"), max((stage.last_step + 1 for stage in plan.stages), default=0)
+    if steps != plan.steps:
+        hops = f"{counted(steps, 'step')} (at most {hops} for a chunk)"
     yield "Algorithm", ", ".join(part for part in (plan.algorithm, hops, plan.protocol, blocks) if part)
     yield "Origin", plan.origin
     for place, stage in enumerate(plan.stages[:_STAGES_SHOWN]):
@@ -145,16 +146,20 @@ def _shape(plan: Plan) -> Iterator[tuple[str, str]]:
         for when in ("before", "after"):
             senders = port[f"senders_{when}"]
             load = format_size(port[f"load_{when}_bytes"])
-            yield "", f"{when}: {load} from {senders} sender{'s' * (senders != 1)} at once"
+            yield "", f"{when}: {load} from {counted(senders, 'sender')} at once"
 
 
 def _times(plan: Plan, library: str) -> Iterator[tuple[str, str]]:
     yield "Predicted time", f"{format_time(plan.time_us)}, held back by {plan.bottleneck}"
     yield "80% interval", format_interval(plan.time_low_us, plan.time_high_us)
-    gap = "" if plan.gap is None else f" (the plan is {plan.gap:.0%} above it)"
-    yield "Lower bound", format_time(plan.bound_us) + gap
+    if plan.bound_us:
+        yield (
+            "Lower bound",
+            f"{format_time(plan.bound_us)} (the plan {format_gap(plan.time_us, plan.bound_us)})",
+        )
     if plan.point_to_point_bound_us > 1.01 * plan.bound_us:
-        yield "", f"{format_time(plan.point_to_point_bound_us)} without sums and broadcasts in the switch"
+        without = "for the bytes alone, without sums and broadcasts in the switch"
+        yield "", f"{format_time(plan.point_to_point_bound_us)} {without}"
     if "direct_us" in plan.details:
         direct_us, setup_us = plan.details["direct_us"], plan.details["setup_us"]
         yield "Direct, predicted", format_time(direct_us)

@@ -9,6 +9,7 @@ import click
 
 from synth.cli import options
 from synth.cli.output import print_json, print_table, progress, warn
+from synth.units import counted
 
 if TYPE_CHECKING:
     from synth.fleet.diagnosis import Diagnosis
@@ -67,7 +68,7 @@ def plan(
     if as_json:
         print_json({"rounds": len(rounds), "tests": [asdict(row) for row in tests], "path": output})
     elif output:
-        click.echo(f"Wrote {len(tests)} tests in {len(rounds)} rounds to {output}.")
+        click.echo(f"Wrote {counted(len(tests), 'test')} in {counted(len(rounds), 'round')} to {output}.")
     else:
         print_table(
             [
@@ -143,7 +144,9 @@ def _print(found: Diagnosis, output: str | None) -> None:
         for f in found.faults
     ]
     print_table(rows, ("bad part", "kind", "rate left", "tests") if rows else ())
-    counts = [f"{len(names)} {kind.replace('nics', 'NICs')}" for kind, names in found.good.items() if names]
+    counts = [
+        counted(len(names), kind.replace("nics", "NICs")[:-1]) for kind, names in found.good.items() if names
+    ]
     click.echo(f"{'' if rows else 'No fault found. '}Good: {', '.join(counts) or 'nothing'}.")
     if output:
         click.echo(f"Wrote {output}.")

@@ -19,6 +19,7 @@ from synth.costmodel.rates import US_PER_BYTE_AT_1_GBS, message_us
 from synth.costmodel.switches import through_switch
 from synth.errors import InputError, TopologyError
 from synth.topology.model import Cluster, LinkKind, Paths
+from synth.units import counted
 
 MAX_QUEUE_PAIRS = 128
 
@@ -102,7 +103,7 @@ def route(
 def require_ranks(cluster: Cluster, plan_ranks: int) -> None:
     if plan_ranks != cluster.ranks:
         raise InputError(
-            f"The plan is for {plan_ranks} ranks, but {cluster.name} has {cluster.ranks}. "
+            f"The plan is for {counted(plan_ranks, 'rank')}, but {cluster.name} has {cluster.ranks}. "
             "Give the cluster that it was made for, or set --nodes."
         )
 

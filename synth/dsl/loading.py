@@ -16,6 +16,7 @@ from synth.files import StrPath, read_text
 from synth.kinds import Kind
 from synth.schedule import Schedule
 from synth.topology.model import Cluster
+from synth.units import counted
 
 Source = StrPath | Schedule | Algorithm | Callable[..., Algorithm]
 
@@ -41,8 +42,8 @@ def load(source: Source, cluster: Cluster, collective: str, root: int = 0) -> Sc
     if (made.kind, made.ranks, made.root * kind.rooted) != (kind, cluster.ranks, root * kind.rooted):
         roots = [f" with root {rank}" * kind.rooted for rank in (made.root, root)]
         raise InputError(
-            f"{name} is for {made.kind} on {made.ranks} ranks{roots[0]}, not {kind} on {cluster.ranks} "
-            f"ranks{roots[1]}. Build it for the cluster and the collective that are planned."
+            f"{name} is for {made.kind} on {counted(made.ranks, 'rank')}{roots[0]}, not {kind} on "
+            f"{cluster.ranks} ranks{roots[1]}. Build it for the cluster and the collective that are planned."
         )
     return algorithm if isinstance(algorithm, Schedule) else algorithm._schedule(cluster, name)
 

@@ -23,6 +23,7 @@ from synth.topology.hosts import on_hosts
 from synth.topology.model import Cluster
 from synth.topology.model import build as build
 from synth.topology.schema import FABRICS, MAX_FILE_BYTES, MAX_GPUS, Description
+from synth.units import counted
 
 if TYPE_CHECKING:
     import networkx
@@ -89,7 +90,7 @@ def _of_hosts(
 ) -> Cluster:
     names = expand_hosts(hosts if isinstance(hosts, str) else ",".join(map(str, hosts)), "hosts")
     if nodes not in (None, len(names)):
-        raise InputError(f"There are {len(names)} hosts, not {nodes}. Leave out --nodes.")
+        raise InputError(f"The list has {counted(len(names), 'host')}, not {nodes}. Leave out --nodes.")
     part = on_hosts(whole, names)
     if ranks is None:
         return part
@@ -139,7 +140,9 @@ def _with_nodes(description: Description, nodes: int) -> Description:
     if ranks is not None:
         ranks = ",".join(str(gpu) for gpu in listed_gpus(ranks, len(names) * gpus) if gpu < nodes * gpus)
     if ranks == "":
-        raise InputError(f"The cluster's `ranks` are all past its first {nodes} nodes. Leave out --nodes.")
+        raise InputError(
+            f"The cluster's `ranks` are all past its first {counted(nodes, 'node')}. Leave out --nodes."
+        )
     if description.fabric.kind == "custom" or description.fabric.domains:  # it names the other hosts too
         return replace(description, ranks=f"0-{nodes * gpus - 1}" if ranks is None else ranks)
     number_of = node_numbers(names)

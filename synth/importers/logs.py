@@ -22,7 +22,7 @@ from synth.errors import InputError
 from synth.files import StrPath, read_text
 from synth.importers.topology.devices import gpu_named_in
 from synth.kinds import Kind
-from synth.units import MAX_SIZE_BYTES
+from synth.units import MAX_SIZE_BYTES, counted
 
 _ELEMENT_BYTES = {
     "int8": 1, "uint8": 1, "char": 1, "f8e4m3": 1, "f8e5m2": 1, "fp8_e4m3": 1, "fp8_e5m2": 1,
@@ -133,7 +133,7 @@ def read_logs(path: StrPath, ranks: int, kind: Kind | None = None) -> list[Log]:
             refusals.append(refusal)
         if _ranks(run) not in (None, ranks):
             raise InputError(
-                f"{path} was measured on {_ranks(run)} ranks, but the cluster has {ranks}. "
+                f"{path} was measured on {counted(_ranks(run) or 0, 'rank')}, but the cluster has {ranks}. "
                 "Set --nodes or --ranks to match, or leave this log out."
             )
     if not logs:

@@ -105,7 +105,9 @@ class Arrangement:
             self.workshop.progress(f"{call.collective} of {format_size(call.size_bytes)}", None)
             tried = [(option, LEAST_GAIN) for option in siblings.tuner_options(kind)]
             may_gain = call.collective in TUNED_KINDS and budget > 0
-            if own_us == math.inf or (may_gain and siblings.bound_us(kind) * size_bytes * PLAN_GAIN < own_us):
+            if own_us == math.inf or (
+                may_gain and siblings.bound(kind).us_per_byte * size_bytes * PLAN_GAIN < own_us
+            ):
                 budget -= 1
                 plans = siblings.plan_options(kind, size_bytes, call.dtype, load, own_us / PLAN_GAIN)
                 tried += [(option, PLAN_GAIN) for option in plans]

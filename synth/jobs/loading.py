@@ -25,6 +25,7 @@ from synth.jobs.observed import observed
 from synth.jobs.transformer import Workload, derive
 from synth.topology.documents import about, located, read_table
 from synth.topology.hostlists import MAX_HOSTS, expand_hosts
+from synth.units import counted
 
 MAX_JOBS = 64
 
@@ -85,7 +86,8 @@ def sources_of(
     lists: Sequence[Any] = [hosts] if is_one else list(hosts)  # type: ignore[arg-type]
     if len(lists) != len(sources):
         raise InputError(
-            f"There are {len(sources)} jobs, but {len(lists)} host lists. Give --hosts for each."
+            f"Cannot match {counted(len(lists), 'host list')} to {counted(len(sources), 'job')}. "
+            "Give --hosts once for each job."
         )
     return [replace(source, hosts=read_hosts(own)) for source, own in zip(sources, lists, strict=True)]
 
@@ -145,7 +147,7 @@ def _of_file(
                 raise InputError("The job has no calls. Add [[calls]] tables, or a [model].")
         if ranks > layout.ranks and sizes:
             raise InputError(
-                f"A group has rank {ranks - 1}, but the layout has {layout.ranks} ranks. Mend one."
+                f"A group has rank {ranks - 1}, but the layout has {counted(layout.ranks, 'rank')}. Mend one."
             )
     if not sizes and not file.model and all(isinstance(table.groups, tuple) for table in file.calls):
         ranks = max(int(call.groups.max(initial=0)) + 1 for call in calls) if file.hosts is None else ranks

@@ -18,6 +18,7 @@ from synth.jobs.layout import Layout
 from synth.jobs.model import SENDRECV, Call, Job
 from synth.kinds import Kind
 from synth.topology.schema import MAX_GPUS
+from synth.units import counted
 
 _Members = tuple[int, ...]
 
@@ -78,7 +79,7 @@ def _world_size(
         raise InputError(f"{name} has ranks outside 0 to the limit of {MAX_GPUS:,}. Check the file.")
     if layout and (least > layout.ranks or ranks not in (0, layout.ranks)):
         raise InputError(
-            f"{name} has {max(least, ranks)} ranks, and the layout {layout.ranks}. Change a size."
+            f"{name} has {counted(max(least, ranks), 'rank')}, and the layout {layout.ranks}. Change a size."
         )
     if ranks or layout:
         return layout.ranks if layout else max(ranks, least)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 from synth.arrays import Ints
+from synth.collective import Collective
 from synth.costmodel.curve import Curve
 from synth.costmodel.stock import Stock, stock
 from synth.errors import InfeasibleError, SynthError
@@ -17,11 +18,13 @@ from synth.jobs.flows import Flows, planned_flows, stock_flows
 from synth.jobs.groups import Shape, shapes_of, with_stand_ins
 from synth.jobs.sharing import ALONE, Crowding, Load, Traffic
 from synth.kinds import Kind
+from synth.planner.bounds import Bound, hops_us, least_launch_us
 from synth.planner.planning import plan
 from synth.planner.result import Plan
 from synth.planner.search import Progress
 from synth.protocols import Protocol
 from synth.solve.bound import bound
+from synth.table import STOCK
 from synth.targets.registry import runtime_for
 from synth.topology.model import Cluster
 from synth.units import ELEMENT_BYTES
@@ -72,7 +75,7 @@ class Workshop:
     _plans: dict[object, list[Plan]] = field(default_factory=dict)
     _curves: dict[object, Curve] = field(default_factory=dict)
     _stocks: dict[object, Stock | None] = field(default_factory=dict)
-    _bounds: dict[object, float] = field(default_factory=dict)
+    _bounds: dict[object, Bound] = field(default_factory=dict)
     _siblings: dict[object, Siblings] = field(default_factory=dict)
 
     def siblings(self, cluster: Cluster, groups: Ints, queue_pairs: int) -> Siblings:
@@ -120,12 +123,16 @@ class Workshop:
             self._curves[key] = library.only(pair).curve(crowding.by_kind(shape.cluster))
         return self._curves[key]
 
-    def bound_us(self, shape: Shape, kind: Kind) -> float:
-        """For each byte."""
+    def bound(self, shape: Shape, kind: Kind) -> Bound:
+        """With the quickest launch of the stock library and the targets."""
         if (key := (shape.key, kind)) not in self._bounds:
-            self._bounds[key] = 0.0
+            cluster, us_per_byte = shape.cluster, 0.0
             with suppress(InfeasibleError):
-                self._bounds[key] = bound(shape.cluster, kind)
+                us_per_byte = bound(cluster, kind)
+            launch_us = min(least_launch_us(cluster, each, "stream") for each in (STOCK, *self.targets))
+            self._bounds[key] = Bound(
+                launch_us, hops_us(cluster, Collective(kind, cluster.ranks)), us_per_byte
+            )
         return self._bounds[key]
 
 
@@ -168,10 +175,11 @@ class Siblings:
         prices = [self._price(option, shape, kind, size_bytes, load) for shape in self.priced]
         return max(filter(None, prices), key=lambda price: price.time_us) if all(prices) else None
 
-    def bound_us(self, kind: Kind) -> float:
-        """For each byte."""
-        own_us = (self.workshop.bound_us(shape, kind) for shape in self.priced)
-        return max(shared_bound_us(self.cluster, kind, self.members), *own_us)
+    def bound(self, kind: Kind) -> Bound:
+        """Of the slowest group, while all of them send."""
+        own = [self.workshop.bound(shape, kind) for shape in self.priced]
+        us_per_byte = max(shared_bound_us(self.cluster, kind, self.members), *(b.us_per_byte for b in own))
+        return Bound(own[0].launch_us, max(each.hops_us for each in own), us_per_byte)
 
     def tuner_options(self, kind: Kind) -> list[Option]:
         libraries = [self.workshop.stock(shape, kind, self.queue_pairs) for shape in self.priced]

@@ -27,6 +27,7 @@ from synth.table import STOCK, parse_effort
 from synth.targets import registry
 from synth.topology.hostlists import natural_order
 from synth.topology.model import Cluster
+from synth.units import counted
 
 if TYPE_CHECKING:
     from synth.planner.search import Progress
@@ -138,8 +139,8 @@ def _placed(cluster: Cluster, source: Source, free: Ints, is_alone: bool) -> tup
     found = source.job(len(free) if is_alone else None)
     if found.ranks > len(free):
         raise InputError(
-            f"{found.name} has {found.ranks:,} ranks, but {cluster.name} has {len(free):,} GPUs for it. "
-            "Give more --nodes, or change the layout."
+            f"{found.name} has {counted(found.ranks, 'rank')}, but {cluster.name} has "
+            f"{counted(len(free), 'GPU')} for it. Give more --nodes, or change the layout."
         )
     if is_alone and found.ranks < len(free):
         note = (

@@ -54,6 +54,9 @@ class CallPlan:
     baseline_us: float | None
     """The stock library's time, or None where it cannot run."""
     bound_us: float
+    """A launch, and the unavoidable hops or bytes, for each call."""
+    bandwidth_bound_us: float
+    """The bytes alone."""
     alone_us: float
     """If the group had its links to itself."""
     measured_us: float | None
@@ -77,6 +80,9 @@ class JobPlan:
     baseline_us: float | None
     """With the stock library as it comes, on the hosts as they were given."""
     bound_us: float
+    """A launch, and the unavoidable hops or bytes, for each call."""
+    bandwidth_bound_us: float
+    """The bytes alone."""
     alone_us: float
     """If no other job used the fabric."""
     separate_us: float
@@ -116,6 +122,7 @@ def job_plan(number: int, given: Fabric, separate: Fabric, final: Fabric) -> Job
         time_high_us=usual_us and time_us * high_us / usual_us,
         baseline_us=float(given.times_us[number]) if all(baselines) else None,
         bound_us=job.step_us([call.bound_us for call in calls]),
+        bandwidth_bound_us=job.step_us([call.bandwidth_bound_us for call in calls]),
         alone_us=end.step_us(ALONE),
         separate_us=float(separate.times_us[number]),
         overlap=job.overlap,
@@ -154,6 +161,8 @@ def _call_plan(
     nodes = len(np.unique(end.cluster.node_of_rank[end.ranks[call.groups[0]]]))
     spread = Spread.of(end.cluster.constants, made.target if made else STOCK, call.group_size, nodes)
     low_us, high_us = spread.around(price.time_us, size_bytes)
+    bound = end.siblings(call).bound(kind)
+    bound_us = float(bound.time_us(size_bytes))
     return CallPlan(
         collective=str(call.collective),
         group_size=call.group_size,
@@ -171,9 +180,8 @@ def _call_plan(
         time_low_us=low_us,
         time_high_us=high_us,
         baseline_us=baseline.time_us if baseline else None,
-        bound_us=min(
-            end.siblings(call).bound_us(kind) * size_bytes, price.time_us
-        ),  # a switch that sums beats it
+        bound_us=min(bound_us, price.time_us),  # a switch that sums beats what the groups share
+        bandwidth_bound_us=min(bound.us_per_byte * size_bytes, price.time_us),
         alone_us=price.alone_us,
         measured_us=None if call.measured_us is None else float(np.nanmax(call.measured_us)),
         bottleneck=price.bottleneck + ", shared" * is_shared,

@@ -27,7 +27,7 @@ from synth.jobs.layout import Layout, neighbours
 from synth.jobs.model import SENDRECV, Call, Job
 from synth.kinds import Kind
 from synth.topology.schema import Table
-from synth.units import ELEMENT_BYTES, MAX_SIZE_BYTES, parse_dtype
+from synth.units import ELEMENT_BYTES, MAX_SIZE_BYTES, counted, parse_dtype
 
 _BUCKET_BYTES = 1 << 20, 25 << 20  # DDP's first bucket, and the others
 
@@ -84,7 +84,7 @@ def _require_fit(model: Model, layout: Layout, workload: Workload) -> None:
             has = f"{count} {what} do not divide by" if count > 1 else f"lack of {what} rules out"
             raise InputError(f"The model's {has} {axis} {layout.size(axis)}. Change --{axis}.")
     if layout.size("pp") > len(model.layers):
-        raise InputError(f"The model has only {len(model.layers)} layers. Lower --pp.")
+        raise InputError(f"The model has only {counted(len(model.layers), 'layer')}. Lower --pp.")
     if workload.decode and (workload.sp or workload.recompute):
         raise InputError("Decoding has neither --sp nor --recompute. Leave them out.")
 

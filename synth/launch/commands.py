@@ -13,6 +13,7 @@ from typing import Any
 from synth.errors import InputError
 from synth.launch.setup import Options, set_up
 from synth.topology.launchers import Job, hosts_of
+from synth.units import counted
 
 _TORCHRUN = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
 _FLAGS = ("standalone", "module", "no-python", "run-path", "use-env", "virtual-local-rank", "help")
@@ -37,7 +38,10 @@ def prepare(command: Sequence[str], cluster: str, **options: Any) -> list[str]:
             )
         return [f"Any other node that {launcher} uses needs {setup.path} and the variables. {remedy}"]
     if job and not job.nodes:
-        return [f"The job is elastic, and the plans are for {setup.ranks} ranks. Call synth.init in it."]
+        return [
+            f"The job is elastic, and the plans are for {counted(setup.ranks or 0, 'rank')}. Call "
+            "synth.init in it."
+        ]
     return []
 
 

@@ -29,7 +29,7 @@ from synth.topology.model import Cluster
 from synth.tuning.cache import spare_cache, users_cache
 from synth.tuning.tables import Supply
 from synth.tuning.workers import Workers
-from synth.units import parse_dtype
+from synth.units import counted, parse_dtype
 
 _exported: dict[str, str] = {}
 """So that a second launch can tell its predecessor's variables from the user's."""
@@ -82,7 +82,7 @@ class Launch:
         source = provision.source if provision else "bundle" if serving and serving.bundle else "job"
         path = provision.folder if provision else self.bundle.folder if self.bundle else folder
         name = cluster.name if cluster and not self.bundle else str(self.options.cluster)
-        where = f"{name}, {nodes} node{'s' * (nodes > 1)}, {ranks} ranks"
+        where = f"{name}, {counted(nodes, 'node')}, {counted(ranks, 'rank')}"
         overruled = any(not name.startswith("NCCL_IB_") for name in kept)
         if runtime.has_engine and not runtime.is_installed(self.environ):
             intercepts = f"Python cannot import {runtime.name}"

@@ -15,6 +15,7 @@ from synth.topology.hostlists import compress_hosts
 from synth.topology.hosts import numbers_of_hosts
 from synth.topology.launchers import Job, job_from_environment
 from synth.topology.model import Cluster
+from synth.units import counted
 
 Hosts = str | Iterable[str] | None
 
@@ -119,10 +120,13 @@ def size_warnings(planned: int, nodes: int, job: Job | None) -> list[str]:
     if not ranks or ranks == planned:
         return []
     if ranks < planned:
-        return [f"The job has {ranks} ranks, so plans for {planned} will never run. Check nodes or hosts."]
+        return [
+            f"The job has {counted(ranks, 'rank')}, so plans for {planned} will never run. Check nodes or "
+            "hosts."
+        ]
     return [
-        f"The job has {ranks} ranks, so it may have other communicators of the same size as the cluster's "
-        f"{planned}. The runtime would hand them the same plans, whichever GPUs they span."
+        f"The job has {counted(ranks, 'rank')}, so it may have other communicators of the same size as the "
+        f"cluster's {planned}. The runtime would hand them the same plans, whichever GPUs they span."
     ]
 
 

@@ -16,7 +16,7 @@ from synth.planner.remedies import Remedy, remedies, required
 from synth.targets.call import Call
 from synth.targets.registry import target_for
 from synth.topology.model import Cluster
-from synth.units import ELEMENT_BYTES, format_time
+from synth.units import ELEMENT_BYTES, counted, format_time
 
 if TYPE_CHECKING:
     from synth.planner.result import Plan
@@ -28,8 +28,7 @@ _FINEST_SPLIT = 1 << 8  # chunks for each rank
 
 def stock_advice(cluster: Cluster, kind: Kind, size_bytes: int, root: int = 0) -> list[str]:
     """The best remedy that keeps every GPU; then a drain, if it is better still for each GPU that is left."""
-    library = "RCCL" if cluster.gpu.vendor == "amd" else "NCCL"
-    root_gpu = cluster.gpu_of_rank[root]
+    library, root_gpu = cluster.gpu.library, cluster.gpu_of_rank[root]
 
     def time_us(changed: Cluster) -> float:
         new_root = np.flatnonzero(changed.gpu_of_rank == root_gpu) if kind.rooted else np.zeros(1)
@@ -76,7 +75,7 @@ def _padding_advice(call: Call, plan: Plan, replan: Callable[[int], Plan]) -> li
         chunks *= 2
     unit_bytes = math.lcm(chunks * element_bytes, 16 * plan.ranks)
     padded_bytes = -(-call.size_bytes // unit_bytes) * unit_bytes
-    has_room = plan.bound_us < _WORTHWHILE * plan.time_us
+    has_room = plan.bandwidth_bound_us < _WORTHWHILE * plan.time_us
     if padded_bytes == call.size_bytes or not has_room or target_for(call.target).fits(chunks, call):
         return []
     try:
@@ -86,7 +85,7 @@ def _padding_advice(call: Call, plan: Plan, replan: Callable[[int], Plan]) -> li
     if padded_us >= _WORTHWHILE * plan.time_us:
         return []
     return [
-        f"Few chunk counts divide {call.elements} elements. If you pad the message to {padded_bytes} bytes "
-        f"({padded_bytes // element_bytes} elements), a plan is predicted to take {format_time(padded_us)} "
-        f"instead of {format_time(plan.time_us)}."
+        f"Few chunk counts divide {counted(call.elements, 'element')}. If you pad the message to "
+        f"{padded_bytes} bytes ({padded_bytes // element_bytes} elements), a plan is predicted to take "
+        f"{format_time(padded_us)} instead of {format_time(plan.time_us)}."
     ]

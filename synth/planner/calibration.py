@@ -28,6 +28,7 @@ from synth.targets.registry import read_plan
 from synth.targets.target import Target
 from synth.topology.documents import write_cluster_file
 from synth.topology.model import Cluster, Constant
+from synth.units import counted
 
 _SITE_SPREAD, _GPU_SPREAD = 1.0, 0.25
 """Of a constant's logarithm, before the logs are read. A GPU's own pace varies little from site to site."""
@@ -125,12 +126,12 @@ def _calibration(cluster: Cluster, runs: list[Log], sweeps: list[Sweep]) -> Cali
 
 def _doubts(cluster: Cluster, runs: list[Log], error: float) -> Iterator[str]:
     if dropped := sum(run.dropped for run in runs):
-        yield f"Dropped {dropped} timings that failed their check."
+        yield f"Dropped {counted(dropped, 'timing')} that failed the test's check."
     for run in runs:
         if run.hosts not in (0, cluster.nodes):
             yield (
-                f"{run.path} ran on {run.hosts} hosts, but {cluster.name} has {cluster.nodes}, so the fit "
-                "may blame the wrong links. Set --nodes and --ranks to match."
+                f"{run.path} ran on {counted(run.hosts, 'host')}, but {cluster.name} has {cluster.nodes}, "
+                "so the fit may blame the wrong links. Set --nodes and --ranks to match."
             )
     if error > _POOR_FIT:
         yield "The model fits these logs poorly. Check that they come from this cluster, when it was idle."

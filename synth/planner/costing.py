@@ -19,10 +19,11 @@ from synth.files import StrPath, require_writable
 from synth.importers import loading
 from synth.intervals import Spread
 from synth.kinds import Kind
+from synth.planner.bounds import lower_bound
 from synth.protocols import Protocol
 from synth.table import STOCK
 from synth.targets.registry import read_plan
-from synth.targets.target import Target
+from synth.targets.target import NoSimulatorError, Target
 from synth.topology.model import Cluster
 from synth.units import parse_size
 
@@ -44,6 +45,7 @@ class Prediction:
     simulated_us: float | None = None
     time_low_us: float = 0.0  # with the next: what holds 80% of measurements at an unseen site
     time_high_us: float = math.inf
+    bound_us: float | None = None  # if it was asked for
 
 
 def cost(
@@ -56,11 +58,13 @@ def cost(
     queue_pairs: int = 1,
     simulate: bool = False,
     trace: StrPath | None = None,
+    bound: bool = False,
 ) -> list[Prediction]:
     """Predict a plan file, a `Plan`, or the stock library, at one size or several.
 
     The stock library is named like `nccl:allreduce`, `nccl:allreduce:ring` or `nccl:allreduce:ring:simple`.
     `simulate` also runs an MSCCL plan in the simulator, and `trace` writes that run for Perfetto.
+    `bound` adds the lower bound of `synth.plan`, which takes the solver.
     """
     cluster = loading.cluster(cluster)
     several = size if isinstance(size, Iterable) and not isinstance(size, str) else [size]
@@ -71,19 +75,20 @@ def cost(
         require_writable(trace)
         if len(sizes) != 1:
             raise InputError("A trace shows one run. Give exactly one size with --trace.")
-    simulate, warnings = simulate or trace is not None, [*cluster.warnings]
+    asked = " and ".join(["--simulate"] * simulate + ["--trace"] * (trace is not None))
+    warnings = [*cluster.warnings]
     if queue_pairs > 1 or (cluster.routing == "ecmp" and cluster.nodes > 1):
         warnings.append(
             "The effect of queue pairs and path collisions is uncalibrated: there is no public data."
         )
-    owner, program = None, None
+    owner, program, root = None, None, 0
     if isinstance(what, str) and what.lower().startswith(_STOCK):
         kind, curve = _stock(cluster, what, launch, queue_pairs)
-        if simulate:
-            raise InputError("There is no simulator for the stock library. Leave out --simulate.")
+        if asked:
+            raise InputError(f"There is no simulator for the stock library. Leave out {asked}.")
     else:
         owner, program = _read(cluster, what, target)
-        kind = owner.describe(program).kind
+        kind, root = (facts := owner.describe(program)).kind, facts.root
         try:
             curve = owner.price(cluster, program, launch, queue_pairs)
         except TopologyError:
@@ -91,18 +96,25 @@ def cost(
             curve = owner.price(cluster, program, launch, queue_pairs)
 
     predictions = []
-    spread = Spread.of(cluster.constants, owner.name if owner else STOCK, cluster.ranks, cluster.nodes)
+    runtime = owner.name if owner else STOCK
+    spread = Spread.of(cluster.constants, runtime, cluster.ranks, cluster.nodes)
+    if bound and kind is Kind.ALLTOALLV:
+        raise InputError("An alltoallv's bound comes from its matrix: see `synth plan`. Leave out --bound.")
+    least = lower_bound(cluster, kind, runtime, launch, root) if bound else None
     for size_bytes in (_as_run(kind, cluster.ranks, each) for each in sizes):
         simulated_us = None
-        if owner and simulate:
-            simulated_us, write_trace = owner.simulate(cluster, program, size_bytes, launch, queue_pairs)
+        if owner and asked:
+            try:
+                simulated_us, write_trace = owner.simulate(cluster, program, size_bytes, launch, queue_pairs)
+            except NoSimulatorError as error:
+                raise InputError(f"{error} Leave out {asked}.") from None
             if trace is not None:
                 write_trace(trace)
         notes = *warnings, *(owner.caveats(cluster, program, size_bytes) if owner else ())
         time_us, bottleneck = float(curve.time_us(size_bytes)), curve.bottleneck(size_bytes)
-        interval = spread.around(time_us, size_bytes)
+        limits = *spread.around(time_us, size_bytes), float(least.time_us(size_bytes)) if least else None
         predictions.append(
-            Prediction(size_bytes, time_us, bottleneck, curve.assumed, notes, simulated_us, *interval)
+            Prediction(size_bytes, time_us, bottleneck, curve.assumed, notes, simulated_us, *limits)
         )
     return predictions
 

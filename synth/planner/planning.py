@@ -34,7 +34,7 @@ from synth.targets.call import Call
 from synth.targets.registry import ON_STOCK_TORCH, target_for
 from synth.targets.target import Compiled
 from synth.topology.model import Cluster
-from synth.units import ELEMENT_BYTES, parse_dtype, parse_size
+from synth.units import ELEMENT_BYTES, counted, parse_dtype, parse_size
 
 if TYPE_CHECKING:
     from synth.dsl.loading import Source
@@ -223,8 +223,9 @@ def _given(solver: Solver, call: Call, algorithm: Source) -> tuple[Schedule, str
         schedule, origin = dsl.load(algorithm, cluster, solver.kind, solver.root), "dsl"
     if not target.fits(chunks := schedule.collective.buffer_chunks, call):
         raise InfeasibleError(
-            f"The algorithm's {chunks} chunks do not divide the message's {call.elements} elements, so the "
-            "runtime would not select it. Choose another size or chunk count."
+            f"The algorithm's {chunks} chunks do not divide the message's "
+            f"{counted(call.elements, 'element')}, so the runtime would not select it. Choose another size "
+            "or chunk count."
         )
     if solver.sketch and (key := solver.sketch.key_broken_by(cluster, schedule)):
         raise InfeasibleError(

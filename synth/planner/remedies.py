@@ -16,6 +16,7 @@ from synth.errors import TopologyError
 from synth.importers import loading
 from synth.topology.hostlists import compress_hosts
 from synth.topology.model import Cluster, LinkKind
+from synth.units import counted
 
 _VERBS_NETWORKS = ("infiniband", "roce")  # whose NICs NCCL_IB_HCA names
 _THRESHOLDS = 3  # with many degrees of slowness, so many are tried as the line between kept and not
@@ -114,7 +115,8 @@ def _drained(cluster: Cluster, hosts: Bools) -> Remedy:
     changed = _with_dead(cluster, names)
     setting = f"in Slurm, --exclude={','.join(compress_hosts(names))}"
     return Remedy(
-        f"drain {', '.join(compress_hosts(names))} and run on {changed.ranks} GPUs ({setting})", changed
+        f"drain {', '.join(compress_hosts(names))} and run on {counted(changed.ranks, 'GPU')} ({setting})",
+        changed,
     )
 
 

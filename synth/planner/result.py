@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from synth.costmodel.links import busiest_link
 from synth.files import StrPath, replacing
 from synth.intervals import TOO_CLOSE, Spread, is_too_close
+from synth.planner.bounds import Bound
 from synth.planner.stages import Stage, stages_of
 from synth.targets.call import Call
 from synth.targets.target import Compiled
@@ -42,7 +43,9 @@ class Plan:
     time_high_us: float
     """With `time_low_us`, the interval that holds 80% of measurements at a site that the fit has not seen."""
     bound_us: float
-    """No plan can be quicker, even with sums and broadcasts in the switch."""
+    """No plan for this target is quicker: a launch, and the unavoidable hops or bytes."""
+    bandwidth_bound_us: float
+    """The bytes alone, even with sums and broadcasts in the switch."""
     point_to_point_bound_us: float
     """The same for plans that do without the switch."""
     baseline_us: float | None
@@ -120,13 +123,12 @@ def plan_of(
     details: Mapping[str, Any] | None = None,
     stopped: bool = False,
 ) -> Plan:
-    """The plan for a compiled schedule that has been verified."""
+    """The plan for a compiled schedule that has been verified. The bounds given here count bytes alone."""
     schedule, curve, size_bytes = compiled.schedule, compiled.curve, call.size_bytes
-    time_us, spread = (
-        float(curve.time_us(size_bytes)),
-        Spread.of(cluster.constants, call.target, cluster.ranks, cluster.nodes),
-    )
+    time_us = compiled.time_us(size_bytes)
+    spread = Spread.of(cluster.constants, call.target, cluster.ranks, cluster.nodes)
     low_us, high_us = spread.around(time_us, size_bytes)
+    bound = Bound.of(cluster, schedule.collective, call.target, call.launch, bound_us / max(size_bytes, 1))
     return Plan(
         collective=schedule.collective.kind.value,
         target=call.target,
@@ -141,7 +143,8 @@ def plan_of(
         time_us=time_us,
         time_low_us=low_us,
         time_high_us=high_us,
-        bound_us=bound_us,
+        bound_us=float(bound.time_us(size_bytes)),
+        bandwidth_bound_us=bound_us,
         point_to_point_bound_us=point_to_point_bound_us or bound_us,
         baseline_us=baseline_us,
         busiest_link_us=float(busiest_link(cluster, schedule)[0]) * size_bytes,

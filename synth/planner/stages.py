@@ -10,6 +10,7 @@ from synth.arrays import group_rows
 from synth.schedule import Schedule
 from synth.schedule.ranged import RangedSchedule
 from synth.topology.model import Cluster, LinkKind
+from synth.units import counted
 
 _SAMPLE = 256  # pairs that tell what kind of link a phase uses
 
@@ -29,7 +30,7 @@ class Stage:
         steps = f"step {self.first_step + 1}"
         if self.last_step > self.first_step:
             steps = f"steps {self.first_step + 1}-{self.last_step + 1}"
-        peers = f"{self.peers} peer{'s' * (self.peers != 1)}"
+        peers = counted(self.peers, "peer")
         chunks = f"up to {self.chunks_per_transfer} chunks" if self.chunks_per_transfer > 1 else "1 chunk"
         return f"{steps}: {'reduce' if self.reduces else 'send'} over {self.link} to {peers}, {chunks} each"
 

@@ -23,7 +23,7 @@ from synth.targets.call import Call
 from synth.targets.registry import target_for
 from synth.targets.target import Compiled
 from synth.topology.model import Cluster, LinkKind
-from synth.units import format_size, format_time
+from synth.units import counted, format_size, format_time
 
 _COARSENESS = {"low": (1,), "normal": (1, 0.25, 0.5, 2, 4), "high": (1, 0.1, 0.25, 0.5, 0.7, 1.5, 2, 3, 4, 8)}
 _MAX_RANKS_AT_NORMAL_EFFORT = 128
@@ -129,7 +129,7 @@ def _candidate(cluster: Cluster, each: Compiled, winner: Compiled, size_bytes: i
         schedule.algorithm,
         schedule.collective.chunks,
         schedule.hops,
-        f"{len(np.unique(schedule.moves.step))} stages",
+        counted(len(np.unique(schedule.moves.step)), "stage"),
         time_us,
         float(analyse_schedule(cluster, schedule).time_us(size_bytes)),
         "chosen" if each is winner else "no quicker" if slower else "needs too much scratch",

@@ -159,7 +159,7 @@ def _made(
     made = planning.plan(cluster, kind, size_bytes, target=target, effort=effort, progress=progress)
     found, sizes = made._compiled, (made.size_bytes, made.min_bytes, made.max_bytes)
     drawn = found.target, found.program, partial(target_for(LINKS_ONLY).sends, cluster, found.schedule)
-    bound_us_per_byte = made.bound_us / made.size_bytes
+    bound_us_per_byte = made.bandwidth_bound_us / made.size_bytes
     return Subject(made.algorithm, kind, *sizes, found.curve, *drawn, (), 0, bound_us_per_byte)
 
 

@@ -17,6 +17,7 @@ from synth.schedule import Schedule
 from synth.shifts import Shifts
 from synth.solve.sketch_files import Rotation, read_sketch_file
 from synth.topology.model import Cluster, LinkKind
+from synth.units import counted
 
 Pairs = tuple[tuple[int, int], ...]
 
@@ -117,7 +118,7 @@ class Sketch:
     def _check_names(self, cluster: Cluster) -> None:
         if self.nodes not in (None, cluster.nodes):
             raise InputError(
-                f"{self.source} is for {self.nodes} nodes, but the cluster has {cluster.nodes}. "
+                f"{self.source} is for {counted(self.nodes, 'node')}, but the cluster has {cluster.nodes}. "
                 f"Give --nodes {self.nodes}, or change the sketch."
             )
         per_node = int(_index_in_node(cluster).max()) + 1

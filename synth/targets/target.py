@@ -14,7 +14,7 @@ import numpy as np
 
 from synth.errors import InputError
 from synth.targets.call import Call, Finding
-from synth.units import MAX_SIZE_BYTES
+from synth.units import MAX_SIZE_BYTES, counted
 
 if TYPE_CHECKING:
     from synth.arrays import Bools, Floats, Ints
@@ -32,6 +32,11 @@ Program = TypeVar("Program")
 
 Lowering = Mapping[str, int | str | bool]
 """A target's own parameters, in JSON's types. With a schedule they fix the program."""
+
+
+class NoSimulatorError(InputError):
+    def __init__(self, what: str) -> None:
+        super().__init__(f"There is no simulator for {what}.")
 
 
 class Target(typing.Protocol[Program]):
@@ -73,6 +78,10 @@ class Target(typing.Protocol[Program]):
         """
         budget.spend(2 + schedule.rows / 1000)
         yield self.compile(cluster, schedule, call, {})
+
+    def launch_us(self, cluster: Cluster, launch: str) -> float:
+        """What every plan that sends anything pays before its first hop. The lower bound counts it."""
+        return 0.0
 
     @abstractmethod
     def price(
@@ -122,11 +131,11 @@ class Target(typing.Protocol[Program]):
         self, cluster: Cluster, program: Program, size_bytes: int, launch: str, queue_pairs: int
     ) -> tuple[float, Callable[[StrPath], None]]:
         """The simulated time, and a function that writes the run as a trace."""
-        raise InputError(f"There is no simulator for {self.format}. Leave out --simulate.")
+        raise NoSimulatorError(self.format)
 
     def timeline(self, cluster: Cluster, program: Program, size_bytes: int, max_transfers: int) -> Timeline:
         """Simulated, unless that takes more than `max_transfers`."""
-        raise InputError(f"There is no simulator for {self.format}.")
+        raise NoSimulatorError(self.format)
 
     def selects(self, program: Program, size_bytes: int, in_place: bool) -> bool:
         """Whether nccl-tests runs it for a call of 4-byte elements."""
@@ -226,7 +235,12 @@ ACTIVITIES = (
 def check_cluster(cluster: Cluster, ranks: int, pairs: Iterable[tuple[Ints, Ints]]) -> list[Finding]:
     """That the cluster has a plan's ranks, and a path for each of its pairs, which come in batches."""
     if ranks != cluster.ranks:
-        return [Finding("cluster", f"the plan is for {ranks} ranks, but {cluster.name} has {cluster.ranks}.")]
+        return [
+            Finding(
+                "cluster",
+                f"the plan is for {counted(ranks, 'rank')}, but {cluster.name} has {cluster.ranks}.",
+            )
+        ]
     for src, dst in pairs:
         for pair in np.flatnonzero(~cluster.paths(src.astype(np.int64), dst.astype(np.int64)).reachable):
             message = f"it sends to rank {dst[pair]}, but {cluster.name} has no path between the two."

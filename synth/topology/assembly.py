@@ -19,6 +19,7 @@ from synth.topology.machine import Machine
 from synth.topology.network import Ports
 from synth.topology.nodes import node_graph
 from synth.topology.schema import FABRICS, MAX_GPUS, MAX_LINKS, Description, Fabric, Node
+from synth.units import counted
 
 
 def node_of(description: Description) -> Node:
@@ -73,7 +74,8 @@ def host_names(description: Description) -> list[str]:
         raise WordError(f"The host {repeated[0]!r} is listed twice. Name each once.", "hosts")
     if (description.nodes or 1) > len(names):
         raise WordError(
-            f"There are {len(names)} hosts, not {description.nodes or 1}. Use fewer nodes.", "hosts"
+            f"The list has {counted(len(names), 'host')}, not {description.nodes or 1}. Use fewer nodes.",
+            "hosts",
         )
     return names[: description.nodes]
 

@@ -54,7 +54,7 @@ class Generated:
     def switches(self) -> tuple[str, ...]:
         layout = self.layout
         starts = range(0, layout.groups * layout.spines, layout.spines)
-        spines = [f"spine[{s}-{s + layout.spines - 1}]" for s in starts]
+        spines = [f"spine[{s}-{s + layout.spines - 1}]" if layout.spines > 1 else f"spine{s}" for s in starts]
         return (
             *(f"leaf{leaf}" for leaf in range(layout.leaves)),
             *(spines if layout.has_spines else (f"pod{pod}" for pod in layout.pod_of_group)),

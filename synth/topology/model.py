@@ -26,7 +26,7 @@ from synth.topology.reach import require_connected
 from synth.topology.schema import Constant as Constant
 from synth.topology.schema import Description, Fabric, Node
 from synth.topology.symmetry import find_symmetry
-from synth.units import parse_size
+from synth.units import counted, parse_size
 
 if TYPE_CHECKING:
     import networkx
@@ -38,6 +38,11 @@ class Gpu:
     vendor: str  # "nvidia" or "amd"
     generation: str  # "volta", "ampere", "hopper", "blackwell", "cdna2", ...
     multiprocessors: int
+
+    @property
+    def library(self) -> str:
+        """The name of the stock library."""
+        return "RCCL" if self.vendor == "amd" else "NCCL"
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +116,7 @@ class Cluster:
     _slowdown: Floats | None = None
 
     def __repr__(self) -> str:
-        return f"<Cluster {self.name}: {self.ranks} GPUs in {self.nodes} nodes>"
+        return f"<Cluster {self.name}: {counted(self.ranks, 'GPU')} in {counted(self.nodes, 'node')}>"
 
     @property
     def machine(self) -> Machine:

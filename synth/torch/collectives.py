@@ -27,6 +27,7 @@ from synth.torch.settings import current, resolve, schedule_of
 from synth.torch.signature import Signature
 from synth.torch.stock import Splits, call_stock
 from synth.torch.tensors import is_plain
+from synth.units import counted
 
 Group = dist.ProcessGroup | None
 
@@ -192,7 +193,8 @@ def _given(plan: Plan | StrPath, ranks: int) -> Schedule:
     schedule = schedule_of(plan)
     if schedule.collective.ranks != ranks:
         raise InputError(
-            f"The plan is for {schedule.collective.ranks} ranks, not the group's {ranks}. Make another."
+            f"The plan is for {counted(schedule.collective.ranks, 'rank')}, not the group's {ranks}. Make "
+            "another."
         )
     return schedule
 
@@ -234,7 +236,7 @@ def _require_room(
     for name, tensor, need_bytes in zip(("input", "output"), (input, output), needs, strict=True):
         if tensor.nbytes != need_bytes and (need_bytes or not kind.rooted):
             raise InputError(
-                f"This {kind} needs an {name} of {need_bytes // tensor.element_size()} elements, "
+                f"This {kind} needs an {name} of {counted(need_bytes // tensor.element_size(), 'element')}, "
                 f"not {tensor.numel()}. Check the tensors' shapes."
             )
     if runner and not is_capturing(peers.device):

@@ -28,6 +28,7 @@ from synth.torch.engines import ENGINES
 from synth.torch.peers import Peers, Place
 from synth.torch.session import forget_decisions
 from synth.tuning.choices import Choices, read_choices
+from synth.units import counted
 from synth.version import __version__
 
 MAX_SLICES = 1024
@@ -150,7 +151,7 @@ def gpus_of_group(cluster: Cluster, peers: Peers, places: Sequence[Place]) -> li
             return gpus
     if cluster.ranks != dist.get_world_size():
         raise InputError(
-            f"The cluster {cluster.name!r} has {cluster.ranks} ranks, but the job has "
+            f"The cluster {cluster.name!r} has {counted(cluster.ranks, 'rank')}, but the job has "
             f"{dist.get_world_size()}. Name the cluster that the job runs on, with its nodes or hosts."
         )
     return [int(gpu) for gpu in cluster.gpu_of_rank[list(peers.members)]]

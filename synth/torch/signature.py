@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from synth.kinds import Kind
-from synth.units import format_size
+from synth.units import counted, format_size
 
 
 class Signature(NamedTuple):
@@ -17,7 +17,7 @@ class Signature(NamedTuple):
     root: int = 0
 
     def describe(self, ranks: int) -> str:
-        return f"{self.kind} of {format_size(self.size_bytes)} on {ranks} ranks"
+        return f"{self.kind} of {format_size(self.size_bytes)} on {counted(ranks, 'rank')}"
 
     def buffer_bytes(self, rank: int, ranks: int) -> tuple[int, int]:
         """Of one rank's input and output; 0 where a rooted collective has none there."""

@@ -43,6 +43,7 @@ class Config:
     _plan_file: Callable[[], bytes] | None = field(repr=False, compare=False)
     time_low_us: float | None = None  # with the next: what holds 80% of measurements at an unseen site
     time_high_us: float | None = None
+    bound_us: float | None = None  # if it was asked for
 
     def write(self, path: StrPath) -> None:
         """Write the plan, verified over its whole range of sizes."""
@@ -77,18 +78,20 @@ def lookup(
     effort: str = "normal",
     launch: str = "stream",
     time_limit: float | None = None,
+    bound: bool = False,
 ) -> Config:
     """The configuration that `tune` and `init` put in effect for this call.
 
     It comes from a shipped table, else from the cache, else from a sweep of all sizes, which is then
-    cached unless `time_limit` (in seconds) cut it short.
+    cached unless `time_limit` (in seconds) cut it short. `bound` adds the lower bound of what runs.
     """
     size_bytes, dtype = _parse_size(size) if isinstance(size, str) else parse_size(size), parse_dtype(dtype)
     is_plain = ranks is None and hosts is None and fabric in (None, shipped.FABRIC)
     if isinstance(cluster, str) and is_plain and parse_launch(launch) == "stream":
         found = _from_table(cluster, collective, nodes, target, dtype, in_place, effort)
         if found:
-            return _config(found, size_bytes)
+            config = _config(found, size_bytes)
+            return _with_bound(config, collective, launch, cluster, nodes) if bound else config
 
     from synth.importers import loading
     from synth.tuning.tables import Supply
@@ -98,9 +101,21 @@ def lookup(
     request = replace(request, launch=parse_launch(launch))
     (table,), source = Supply(model, time_limit_s=time_limit).tables([request])
     spreads = _spreads(model.constants, table)
-    return _config(
-        _Found(table, source, partial(_plan_file, model, table), spreads, model.warnings), size_bytes
-    )
+    found = _Found(table, source, partial(_plan_file, model, table), spreads, model.warnings)
+    config = _config(found, size_bytes)
+    return _with_bound(config, collective, launch, model) if bound else config
+
+
+def _with_bound(
+    config: Config, collective: str, launch: str, cluster: Cluster | str, nodes: int | None = None
+) -> Config:
+    from synth.importers import loading
+    from synth.planner.bounds import lower_bound
+
+    runtime = STOCK if config.algorithm == STOCK else config.target
+    bound = lower_bound(loading.cluster(cluster, nodes=nodes), tuned_kind(collective), runtime, launch)
+    config.bound_us = float(bound.time_us(config.size_bytes))
+    return config
 
 
 _parse_size = lru_cache(maxsize=1024)(parse_size)

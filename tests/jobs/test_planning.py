@@ -35,7 +35,8 @@ def test_groups_that_share_nics_take_twice_as_long(job, collective):
         == synth.cost(synth.cluster(p4d, ranks="0-31:8"), f"nccl:{collective}", "1GB")[0].time_us
     )
     assert together.baseline_us == pytest.approx(2 * alone.baseline_us, rel=0.03)
-    assert together.bound_us == pytest.approx(2 * alone.bound_us) and "shared" in together.calls[0].bottleneck
+    assert together.bandwidth_bound_us == pytest.approx(2 * alone.bandwidth_bound_us)
+    assert "shared" in together.calls[0].bottleneck
     (call,) = job(own, (collective, "dp", "1GB"), tp=8, **STOCK).calls
     assert call.time_us == call.alone_us
 
@@ -43,7 +44,7 @@ def test_groups_that_share_nics_take_twice_as_long(job, collective):
 def test_groups_that_share_uplinks_wait_for_them(job):
     found = job(make(**TREE), ("alltoall", "dp", "1GB"), tp=8, ideal=True, **STOCK)
     crossing_bytes = 8 * 4 * 4 / 8 * (1 << 30)
-    assert found.bound_us == pytest.approx(crossing_bytes / (4 * 8 * 50 / 4) / 1e3)
+    assert found.bandwidth_bound_us == pytest.approx(crossing_bytes / (4 * 8 * 50 / 4) / 1e3)
     assert found.bound_us < found.time_us < 1.1 * found.bound_us
 
 

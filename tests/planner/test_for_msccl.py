@@ -119,7 +119,7 @@ def test_no_block_carries_more_than_it_could_in_the_optimal_time(kind):
     plan = synth.plan(synth.cluster("ndv4", nodes=2), kind, GIB, ideal=True, effort="low")
     program = plan._compiled.program
     chunks = np.bincount(program.steps.block, program.steps.count * (SENDS | RECEIVES)[program.steps.op])
-    assert chunks.max() * GIB / program.buffer_length <= 25e3 * plan.bound_us
+    assert chunks.max() * GIB / program.buffer_length <= 25e3 * plan.bandwidth_bound_us
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,7 @@ def test_any_connected_graph_gets_a_plan_that_verifies(
     plan = synth.plan(cluster, collective, size, target=target, in_place=in_place, effort="low")
     plan.write(folder / "plan.xml")
     assert synth.verify(folder / "plan.xml", target=target, cluster=cluster).ok
-    assert plan.time_us >= plan.busiest_link_us >= plan.bound_us * 0.9999
+    assert plan.time_us >= plan.busiest_link_us >= plan.bandwidth_bound_us * 0.9999
     assert not any("bug" in warning for warning in plan.warnings)
 
 

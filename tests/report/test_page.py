@@ -42,7 +42,7 @@ def test_files_are_known_by_content_and_the_page_repeats_and_stands_alone(run, t
     assert {"Measured: log.xml", "Predicted: plan.log"} <= {*page.texts}
     facts = {row[0]: row[-1] for row in page.rows}
     assert facts["Predicted time"].startswith(format_time(ring[1].time_us))
-    assert facts["Bound"] == format_time(ring[1].bound_us)
+    assert facts["Bound"] == format_time(ring[1].bandwidth_bound_us)
     assert facts["Predicted for NCCL"] == format_time(ring[1].baseline_us)
 
     links = [

@@ -150,7 +150,7 @@ def test_an_allreduce_follows_relays_that_lead_one_way(tmp_path):
     moves = plan._compiled.schedule.expanded.moves
     far = moves[moves.src // 8 != moves.dst // 8]
     assert set(zip(far.src.tolist(), far.dst.tolist(), strict=True)) == {(0, 9), (8, 1)}
-    assert plan.busiest_link_us == pytest.approx(plan.bound_us)
+    assert plan.busiest_link_us == pytest.approx(plan.bandwidth_bound_us)
 
 
 @pytest.mark.parametrize("size", [2, 14, "16K"])

@@ -121,7 +121,7 @@ def test_a_plan_gathers_its_network_moves_and_states_enough_scratch(tmp_path):
         plan = synth.plan(cluster, kind, SIZE, target="torch", effort="low", max_size=SIZE)
         schedule = plan._compiled.schedule
         check_schedule(schedule)
-        assert plan.bound_us <= plan.time_us <= 1.15 * plan.bound_us
+        assert plan.bandwidth_bound_us <= plan.time_us <= 1.15 * plan.bandwidth_bound_us
         programs = programs_of(schedule, price_stages(cluster, schedule).best(SIZE).pace)
         scratch_bytes = max(sum(program.buffer_bytes[Buffer.RELAY :]) for program in programs)
         assert 0.5 * plan.scratch_bytes <= scratch_bytes <= 1.001 * plan.scratch_bytes

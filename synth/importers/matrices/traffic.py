@@ -18,7 +18,7 @@ from synth.errors import InputError
 from synth.files import StrPath, decode_text, read_bytes
 from synth.importers.matrices.layers import BY_LAYER, layer_loads, listed_counts, of_layer
 from synth.importers.matrices.sheets import MAX_COUNT, Sheet, counts_in, is_number, read_sheet, whole_count
-from synth.units import MAX_SIZE_BYTES, parse_size
+from synth.units import MAX_SIZE_BYTES, counted, parse_size
 
 Table = StrPath | ArrayLike
 
@@ -53,8 +53,9 @@ def read_traffic(
     if len(counts) != ranks or (token_bytes is None and counts.shape[1] != ranks):
         remedy = "give --token-bytes if the columns are experts" if len(counts) == ranks else "set --nodes"
         raise InputError(
-            f"{name} has {len(counts)} rows and {counts.shape[1]} columns, but the cluster has {ranks} "
-            f"ranks. Write a row for each sender and a column for each receiver, or {remedy}."
+            f"{name} has {counted(len(counts), 'row')} and {counted(counts.shape[1], 'column')}, but the "
+            f"cluster has {ranks} ranks. Write a row for each sender and a column for each receiver, or "
+            f"{remedy}."
         )
     if token_bytes is None:
         unit_bytes = math.gcd(int(np.gcd.reduce(counts, axis=None)), _ALIGNMENT_BYTES)

@@ -15,6 +15,7 @@ from synth.importers.topology.facts import Facts
 from synth.importers.topology.formats import read_facts
 from synth.importers.topology.this_machine import describe_this_machine
 from synth.topology.schema import Description
+from synth.units import counted
 
 __all__ = ["Import", "describe", "describe_this_machine", "import_files"]
 
@@ -25,7 +26,9 @@ def import_files(paths: Sequence[StrPath], like: str | None = None, nodes: int |
     """At most one description of a node and one of a network. `like` is a node that fills their gaps."""
     imported = combine([_source(path) for path in paths], like, nodes)
     if nodes not in (None, imported.nodes):
-        raise InputError(f"The files describe {imported.nodes} nodes, not {nodes}. Leave out --nodes.")
+        raise InputError(
+            f"The files describe {counted(imported.nodes, 'node')}, not {nodes}. Leave out --nodes."
+        )
     return imported
 
 

@@ -15,6 +15,7 @@ from synth.importers.topology.node_links import wiring_of
 from synth.importers.topology.this_machine import local_facts
 from synth.topology import catalogue
 from synth.topology.model import Cluster, LinkKind
+from synth.units import counted
 
 _LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 _SEARCH_STEPS = 100_000
@@ -41,9 +42,9 @@ def machine_warnings(cluster: Cluster, environ: Mapping[str, str]) -> list[str]:
         return [f"{host} has {facts.gpu} GPUs, but {cluster.name} has {cluster.gpu.name}. Check the cluster."]
     if facts.gpus < len(used):
         is_bound = len(visible) == 1  # a scheduler shows each task only its own GPU
-        return [f"{host} has {facts.gpus} GPUs, but {cluster.name} uses {len(used)}. Check it."] * (
-            not is_bound
-        )
+        return [
+            f"{host} has {counted(facts.gpus, 'GPU')}, but {cluster.name} uses {len(used)}. Check it."
+        ] * (not is_bound)
     if len(visible) < len(used):
         visible = [str(gpu) for gpu in (used if used.max() < facts.gpus else range(len(used)))]
     if facts.wiring is None or not set(visible) <= set(map(str, range(facts.gpus))):  # they may be UUIDs

@@ -23,6 +23,7 @@ from synth.importers.topology.text import some
 from synth.topology.hostlists import compress_hosts, natural_order
 from synth.topology.nodes import node_graph
 from synth.topology.schema import Fabric, Link, Node, Switch
+from synth.units import counted
 
 
 def fit_node(node: Node, network: NetworkFacts, notes: list[str]) -> tuple[Node, list[int]]:
@@ -41,11 +42,14 @@ def fit_node(node: Node, network: NetworkFacts, notes: list[str]) -> tuple[Node,
             if named
             else [i * seen // len(used) for i in range(len(used))]
         )
-        notes.append(f"Of a node's {seen} NICs on this network, GPUs use {some([names[i] for i in kept])}.")
+        notes.append(
+            f"Of a node's {counted(seen, 'NIC')} on this network, GPUs use {some([names[i] for i in kept])}."
+        )
         return node, [used[kept.index(i)] if i in kept else -1 for i in range(seen)]
     nics = [used[i * len(used) // seen] for i in range(seen)]
     notes.append(
-        f"The network has {seen} NICs of each node, not {len(used)}; its GPUs share those, in order."
+        f"The network has {counted(seen, 'NIC')} of each node, not {len(used)}; its GPUs share those, in "
+        "order."
     )
     shared = tuple((nics[gpu * seen // node.gpus],) for gpu in range(node.gpus))
     return msgspec.structs.replace(node, summary="", aliases=(), gpu_nics=shared), nics

@@ -11,6 +11,7 @@ from typing import TypeVar
 from synth.importers.topology.facts import NetworkFacts, Plug, Trunk
 from synth.importers.topology.text import Text, some
 from synth.topology.hostlists import natural_order
+from synth.units import counted
 
 _RECORD = re.compile(r'[ \t]*(Switch|Ca|Hca|Rt)[ \t]+[0-9]+[ \t]+"([^"\n]+)"(?:[ \t]*#[ \t]*"(.*)")?')
 _PORT = re.compile(r'\s*\[[0-9]+\][^"]*"([^"]+)"\[[0-9]+\]')
@@ -83,9 +84,11 @@ def facts_of(text: Text, records: dict[str, Record]) -> NetworkFacts:
         for nic, port in _numbered(ports, usual_namings)
     ]
     if short := [host for host, ports in hosts.items() if len(ports) < width]:
-        assumptions.append(f"A node has {width} NICs, and those not listed are unplugged on: {some(short)}.")
+        assumptions.append(
+            f"A node has {counted(width, 'NIC')}, and those not listed are unplugged on: {some(short)}."
+        )
     if long := [host for host, ports in hosts.items() if len(ports) > width]:
-        assumptions.append(f"A node has {width} NICs, and any more are left out on: {some(long)}.")
+        assumptions.append(f"A node has {counted(width, 'NIC')}, and any more are left out on: {some(long)}.")
     cables = Counter(
         (switches[guid], switches[peer], rate_gbs)
         for guid in switches
@@ -155,7 +158,9 @@ def _hosts(adapters: dict[str, Record], switches: dict[str, str]) -> tuple[dict[
     families = {family[host] for host, ports in hosts.items() if 2 * len(ports) > width}
     nodes = [host for host in hosts if family[host] in families]
     if others := sorted(hosts.keys() - set(nodes)):
-        assumptions.append(f"With at most half of a node's {width} NICs, these are no nodes: {some(others)}.")
+        assumptions.append(
+            f"With at most half of a node's {counted(width, 'NIC')}, these are no nodes: {some(others)}."
+        )
     return {
         host: sorted(hosts[host], key=lambda port: natural_order(port.device))
         for host in sorted(nodes, key=natural_order)

@@ -26,6 +26,7 @@ from synth.topology import catalogue
 from synth.topology.hostlists import compress_hosts, expand_hosts, natural_order
 from synth.topology.launchers import Job, job_from_environment
 from synth.topology.schema import Description
+from synth.units import counted
 
 SYSFS = Path("/sys")
 
@@ -156,7 +157,8 @@ def _ranks(
     each = job.ranks_per_node if job and (job.ranks_per_node != 1 or job.launcher == "torchrun") else None
     if each and each > gpus:
         notes.append(
-            f"The launcher starts {each} processes on a node, which has {gpus} GPUs; each GPU is one rank."
+            f"The launcher starts {each} processes on a node, which has {counted(gpus, 'GPU')}; each GPU is "
+            "one rank."
         )
     local = list(range(min(each or gpus, gpus)))
     # On several nodes the variable may differ from one to the next, and all ranks must come to one answer.

@@ -19,7 +19,7 @@ from synth.importers.traces import calls
 from synth.importers.traces.calls import RECEIVE, SEND, Signature, Trace
 from synth.kinds import Kind
 from synth.topology.schema import MAX_GPUS
-from synth.units import ELEMENT_BYTES
+from synth.units import ELEMENT_BYTES, counted
 
 _Arguments = dict[str, Any]
 
@@ -158,7 +158,9 @@ class _Reader:
             both_us = talk_us + _covered_us(compute) - _covered_us(np.vstack([compute, talk]))
             trace.overlap = min(max(both_us / talk_us, 0), 1)
         for name, count in self._bypassing.most_common(1):
-            trace.notes.append(f"{count} calls of {name} pass torch.distributed by, and are left out.")
+            trace.notes.append(
+                f"Left out: {counted(count, 'call')} of {name}, which passes torch.distributed by."
+            )
         return trace
 
     def _sized(self, starts: dict[Signature, list[float]]) -> dict[Signature, list[float]]:

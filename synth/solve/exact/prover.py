@@ -19,6 +19,7 @@ from synth.solve.exact.graph import step_graph
 from synth.solve.exact.step_model import StepModel, least_rounds, least_steps
 from synth.solve.linear import Status
 from synth.topology.model import Cluster
+from synth.units import counted
 
 MAX_VARIABLES = 2_000_000
 
@@ -76,12 +77,12 @@ class Prover:
         return math.ceil(chunks * self.rounds_per_chunk * (1 - 1e-6))
 
     def decide(self, chunks: int, steps: int, rounds: int, budget: float) -> Point:
-        self.progress(f"{chunks} chunks, {steps} steps, {rounds} rounds")
+        self.progress(f"{counted(chunks, 'chunk')}, {counted(steps, 'step')}, {counted(rounds, 'round')}")
         refuted = Point(chunks, steps, rounds, Status.INFEASIBLE, "the full model has no solution")
         if rounds < steps:
             return replace(refuted, reason="each step lasts at least one round")
         if steps < self.least_steps:
-            return replace(refuted, reason=f"a chunk must travel {self.least_steps} hops")
+            return replace(refuted, reason=f"a chunk must travel {counted(self.least_steps, 'hop')}")
         if rounds < self.least_rounds(chunks):
             return replace(refuted, reason=f"the links need {chunks * self.rounds_per_chunk:.4g} rounds")
         collective = replace(self.collective, split=chunks)

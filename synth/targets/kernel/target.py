@@ -29,7 +29,7 @@ from synth.targets.plan_file import PlanFile
 from synth.targets.target import Compiled, Facts, Lowering, Sends, Target, check_cluster
 from synth.topology.domains import peer_domains
 from synth.topology.model import Cluster, LinkKind
-from synth.units import format_size
+from synth.units import counted, format_size
 
 _USUAL_SCRATCH_BYTES = 64 << 20  # a job never gets it back
 _LANES = 1, 2, 4, 8, 12, 16, 24, 32, 48, limits.MAX_LANES
@@ -83,6 +83,9 @@ class Kernels(Target[Kernel]):
             scratch_fixed_bytes=kernel.arena_bytes,
         )
 
+    def launch_us(self, cluster: Cluster, launch: str) -> float:
+        return Constants.of(cluster, self.name).launch_us(cluster, launch)
+
     def price(self, cluster: Cluster, program: Kernel, launch: str = "stream", queue_pairs: int = 1) -> Curve:
         if any(not finding.warning for finding in verify_kernel(program, same_bits=False)):
             raise VerificationError("The plan is faulty, so it has no time. See synth verify.")
@@ -107,7 +110,9 @@ class Kernels(Target[Kernel]):
         return findings
 
     def describe(self, program: Kernel) -> Facts:
-        summary = f"{program.lanes} thread blocks, {format_size(program.arena_bytes)} of shared memory"
+        summary = (
+            f"{counted(program.lanes, 'thread block')}, {format_size(program.arena_bytes)} of shared memory"
+        )
         return Facts(program.program.kind, program.program.root or 0, summary=summary)
 
     def sends(self, cluster: Cluster, program: Kernel) -> Sends:

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from synth.budget import Budget
-from synth.costmodel.curve import Curve
+from synth.costmodel.curve import Curve, launch_us
 from synth.costmodel.forwarding import with_forwarding
 from synth.costmodel.protocols import unsafe_protocols
 from synth.errors import InputError
@@ -35,7 +35,7 @@ from synth.targets.msccl.writer import write_program
 from synth.targets.plan_file import PlanFile
 from synth.targets.target import Compiled, Facts, Lowering, Sends, Target, Timeline, check_cluster
 from synth.topology.model import Cluster
-from synth.units import MAX_SIZE_BYTES, format_size
+from synth.units import MAX_SIZE_BYTES, counted, format_size
 
 
 class XmlTarget(Target[Program]):
@@ -63,6 +63,9 @@ class XmlTarget(Target[Program]):
     ) -> Iterator[Compiled]:
         return candidates(Compiler.of(self, cluster, schedule, call), budget, near)
 
+    def launch_us(self, cluster: Cluster, launch: str) -> float:
+        return launch_us(cluster, launch)
+
     def price(
         self, cluster: Cluster, program: Program, launch: str = "stream", queue_pairs: int = 1
     ) -> Curve:
@@ -82,9 +85,7 @@ class XmlTarget(Target[Program]):
         return _check_buffers(program, cluster, check) + _check_connections(program, cluster)
 
     def describe(self, program: Program) -> Facts:
-        summary = (
-            f"{self.name}, {program.protocol}, {program.channels} channel{'s' * (program.channels != 1)}"
-        )
+        summary = f"{program.protocol}, {counted(program.channels, 'channel')}"
         sizes = program.min_bytes, program.max_bytes or MAX_SIZE_BYTES
         return Facts(program.kind, program.root or 0, *sizes, summary=summary)
 

@@ -28,6 +28,7 @@ from synth.targets.onesided.program import (
     without_collector,
 )
 from synth.targets.onesided.program import Op as Action
+from synth.units import counted
 
 _Item = TypeVar("_Item")
 _PACKET_SUMS = ("repkt", "respkt", "recpkt", "recspkt")
@@ -218,7 +219,9 @@ class _Decoder:
         if op.barrier_id is None or op.barrier_id >= limits.BARRIERS:
             self._fail(f"it needs a barrier_id below the limit of {limits.BARRIERS}")
         if op.num_threadblocks != len(members):
-            self._fail(f"its barrier expects {op.num_threadblocks} blocks, but {len(members)} use it")
+            self._fail(
+                f"its barrier expects {counted(op.num_threadblocks or 0, 'block')}, but {len(members)} use it"
+            )
         first, others = (
             len(self.gpu.semaphores) + op.barrier_id * blocks * blocks,
             sorted(members - {self.number}),

@@ -35,6 +35,7 @@ from synth.targets.onesided.program import Buffer, Move, Program, Send, Span, wi
 from synth.targets.onesided.verifier import verify
 from synth.targets.target import check_cluster
 from synth.topology.model import Cluster, LinkKind
+from synth.units import counted
 
 _MOST_MULTIPROCESSORS = 304  # of any GPU, for want of a cluster
 
@@ -84,7 +85,7 @@ def _shape_faults(plan: ExecutionPlan) -> Iterator[Finding]:
     inputs = length // plan.ranks if kind in (Kind.ALLGATHER, Kind.GATHER) else length
     outputs = length // plan.ranks if kind in (Kind.REDUCESCATTER, Kind.SCATTER) else length
     if not length or (kind.shared_out and length % plan.ranks):
-        yield Finding("limit", f"{length} chunks cannot be shared among {plan.ranks} ranks.")
+        yield Finding("limit", f"{counted(length, 'chunk')} cannot be shared among {plan.ranks} ranks.")
     if not plan.buffer_alignment or plan.buffer_alignment % limits.ALIGNMENT_BYTES:
         yield Finding("limit", f"buffer_alignment must be a multiple of {limits.ALIGNMENT_BYTES}.")
     unit = max(1, plan.buffer_alignment * length // plan.size_ratio)

@@ -44,6 +44,9 @@ class Mscclpp(Target[ExecutionPlan]):
         for choice in search.choices(executor, schedule, budget, near.lowering if near else None):
             yield executor.compiled(self, choice)
 
+    def launch_us(self, cluster: Cluster, launch: str) -> float:
+        return formula.Constants.of(cluster, self.name).launch_us(cluster, launch)
+
     def price(
         self, cluster: Cluster, program: ExecutionPlan, launch: str = "stream", queue_pairs: int = 1
     ) -> Curve:

@@ -52,6 +52,9 @@ class Constants:
         start_us, op_us, signal_us, block_share = map(cluster.constant, names)
         return Constants(start_us, op_us, signal_us, block_share, names)
 
+    def launch_us(self, cluster: Cluster, launch: str) -> float:
+        return launch_us(cluster, launch) - cluster.constant("launch.graph_us") + self.start_us
+
 
 def _columns(rows: Iterable[tuple[int, ...]], width: int) -> Ints:
     return np.fromiter(chain.from_iterable(rows), np.int64).reshape(-1, width).T
@@ -83,7 +86,7 @@ class Formula:
     ) -> None:
         require_ranks(cluster, len(program.ranks))
         self.cluster, self.program, self.graph = cluster, program, Graph(program)
-        self.start_us = launch_us(cluster, launch) - cluster.constant("launch.graph_us") + constants.start_us
+        self.start_us = constants.launch_us(cluster, launch)
         self.rates = protocol_rates(cluster, Protocol.SIMPLE)
         self.names = [*constants.names, "block.send_gbs", "block.copy_gbs"]
         self.names += ["ll.block_share"] * bool(program.packet_chunks)

@@ -56,6 +56,9 @@ class Torch(ScheduleFile):
         scratch = _scratch_share(schedule, prices.best(call.max_bytes).pace)
         return Compiled(self, cluster, schedule, {}, prices.curve(), lambda: schedule, scratch_share=scratch)
 
+    def launch_us(self, cluster: Cluster, launch: str) -> float:
+        return cluster.constant("torch.stage_us")
+
     def price(
         self, cluster: Cluster, program: Schedule, launch: str = "stream", queue_pairs: int = 1
     ) -> Curve:

@@ -22,6 +22,7 @@ from synth.protocols import BUFFER_BYTES, Protocol
 from synth.targets.call import Call
 from synth.targets.msccl.limits import LIMITS, Limits
 from synth.topology.model import Cluster
+from synth.units import counted
 
 _ANOTHER_PLAN = "Try another algorithm, fewer ranks, or a target without this limit, such as torch."
 TAPERED_THICKNESS = 4  # the mean thickness of tapered slices
@@ -111,7 +112,8 @@ class Room:
         if self.call.elements % chunks:
             raise LimitError(
                 f"The runtime takes a plan only if its {chunks} chunks divide the call's "
-                f"{self.call.elements} elements. Ask for a size that they divide, or another algorithm."
+                f"{counted(self.call.elements, 'element')}. Ask for a size that they divide, or another "
+                "algorithm."
             )
 
     def require_elements(self, needed: int, ranks: int) -> None:

@@ -9,7 +9,7 @@ from synth.protocols import Protocol
 from synth.targets.call import Finding
 from synth.targets.msccl.limits import Limits
 from synth.targets.msccl.program import Buffer, Program
-from synth.units import format_size
+from synth.units import counted, format_size
 
 _LARGE_BYTES = 64 << 30  # about the memory of one GPU
 
@@ -33,7 +33,7 @@ def _faults(program: Program, limits: Limits, size_bytes: int | None) -> Iterato
     if not (program.in_place or program.out_of_place):
         yield "neither inplace nor outofplace is set, so no call selects the plan."
     if min(program.ranks, length) < 1 or (kind.shared_out and length % program.ranks):
-        yield f"{program.chunks} chunks cannot be shared among {program.ranks} ranks."
+        yield f"{counted(program.chunks, 'chunk')} cannot be shared among {program.ranks} ranks."
         return
     if length > limits.offset + limits.count:
         yield f"a buffer has {length} chunks, but the limit for an offset is {limits.offset}."

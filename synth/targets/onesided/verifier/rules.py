@@ -10,6 +10,7 @@ from synth.kinds import Kind
 from synth.targets.call import Finding
 from synth.targets.onesided.execution import Event, Line, events, incoming, outgoing, signalled
 from synth.targets.onesided.program import SWITCH, Buffer, Move, Program, Send, Span, Sync, Wait
+from synth.units import counted
 
 Steps = Callable[[int, int, int], int]
 """The number that a file gives to a rank's block's step."""
@@ -36,7 +37,7 @@ def malformed(program: Program, report: Reporter) -> Iterator[Finding]:
     inputs = length // max(ranks, 1) if kind in (Kind.ALLGATHER, Kind.GATHER) else length
     outputs = length // max(ranks, 1) if kind in (Kind.REDUCESCATTER, Kind.SCATTER) else length
     if not ranks or length < 1 or (kind.shared_out and length % ranks) or kind is Kind.ALLTOALLV:
-        yield Finding("limit", f"{length} chunks cannot be shared among {ranks} ranks.")
+        yield Finding("limit", f"{counted(length, 'chunk')} cannot be shared among {ranks} ranks.")
     if (program.input_chunks, program.output_chunks) != (inputs, outputs):
         yield Finding("limit", f"a {kind} needs {inputs} input and {outputs} output chunks here.")
     if (
