@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import gzip
 import io
+import json
 import os
 import stat
 import zlib
@@ -19,6 +20,7 @@ from synth.units import format_size
 StrPath = str | os.PathLike[str]
 
 MAX_TEXT_BYTES = 64 << 20
+_PIECE_BYTES = 1 << 20
 
 
 def data_folder(name: str) -> Path:
@@ -29,44 +31,25 @@ def data_folder(name: str) -> Path:
 
 def read_bytes(path: StrPath, limit_bytes: int = MAX_TEXT_BYTES) -> bytes:
     """The content of a file, unpacked if it is gzipped. Refuses more than `limit_bytes`."""
-    too_large = InputError(f"{path} is past the limit of {format_size(limit_bytes)}. Give a smaller file.")
-    try:
-        with Path(path).open("rb") as stream:
-            status = os.fstat(stream.fileno())
-            if status.st_size > limit_bytes:
-                raise too_large
-            content = stream.read() if stat.S_ISREG(status.st_mode) else stream.read(limit_bytes + 1)
-        if content.startswith(b"\x1f\x8b"):
-            unpacker = zlib.decompressobj(wbits=31)
-            content = unpacker.decompress(content, limit_bytes + 1)
-            if not unpacker.eof and len(content) <= limit_bytes:
-                raise zlib.error("it is truncated")
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read {path}: {_reason(error)}. Check the path.") from error
-    except zlib.error as error:
-        raise InputError(f"Cannot unpack {path}: {error}. Copy the file again.") from error
-    if len(content) > limit_bytes:
-        raise too_large
-    return content
+    content = io.BytesIO()
+    with _opened(path) as stream:
+        while content.write(stream.read(_PIECE_BYTES)):
+            if max(content.tell(), os.fstat(stream.fileno()).st_size) > limit_bytes:
+                raise InputError(
+                    f"{path} is past the limit of {format_size(limit_bytes)}. Give a smaller file."
+                )
+    return content.getvalue()
 
 
 def read_text(path: StrPath, limit_bytes: int = MAX_TEXT_BYTES) -> str:
-    """The text of a file with `\\n` line ends, whatever its encoding mark and line ends were."""
     return decode_text(read_bytes(path, limit_bytes))
 
 
 @contextmanager
 def streaming(path: StrPath) -> Iterator[TextIO]:
-    """Like `read_text`, for a file of any length, which is read piece by piece."""
-    try:
-        with Path(path).open("rb") as raw:
-            stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-            is_wide = stream.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            yield io.TextIOWrapper(stream, "utf-16" if is_wide else "utf-8-sig", errors="replace")
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"Cannot unpack {path}: {_reason(error)}. Copy the file again.") from error
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {_reason(error)}. Check the path.") from error
+    """The text of a program's trace or log, which is Unicode and may be of any length."""
+    with _opened(path) as stream:
+        yield io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), errors="replace")
 
 
 def decode_text(content: bytes) -> str:
@@ -79,6 +62,19 @@ def decode_text(content: bytes) -> str:
         except UnicodeDecodeError:
             text = content.decode("cp1252", errors="replace")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+@contextmanager
+def _opened(path: StrPath) -> Iterator[io.BufferedReader | gzip.GzipFile]:
+    if "\0" in str(path):
+        raise InputError(f"Cannot read {str(path)!r}: it has a null character. Check the path.")
+    try:
+        with Path(path).open("rb") as raw:
+            yield gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"Cannot unpack {path}: it is truncated or damaged. Copy the file again.") from error
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {_reason(error)}. Check the path.") from error
 
 
 @contextmanager

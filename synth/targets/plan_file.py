@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
@@ -10,12 +9,12 @@ from typing import TypeVar
 import msgspec
 
 from synth.errors import InputError
-from synth.files import StrPath, read_bytes
+from synth.files import StrPath, decode_text, read_bytes
 
 MAX_FILE_BYTES = 1 << 30
 
 _Form = TypeVar("_Form")
-_JSON = re.compile(rb"(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*\{")
+_HEAD_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -40,10 +39,9 @@ class PlanFile:
         return key in self.fields
 
     def _decoded(self, form: type[_Form]) -> _Form | None:
-        if not _JSON.match(self.content):
+        if not decode_text(self.content[:_HEAD_BYTES]).lstrip().startswith("{"):
             return None
-        encoding = "utf-16" if self.content[0] >= 0xFE else "utf-8-sig"
         try:
-            return msgspec.json.decode(self.content.decode(encoding), type=form)
+            return msgspec.json.decode(decode_text(self.content), type=form)
         except (ValueError, RecursionError) as error:
             raise InputError(f"{self.path} is not valid JSON: {error}. Copy or write it again.") from error

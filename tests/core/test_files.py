@@ -3,14 +3,26 @@ import gzip
 import pytest
 
 from synth import InputError
-from synth.files import read_bytes, read_text, replacing, require_writable, write_text
+from synth.files import read_bytes, read_text, replacing, require_writable, streaming, write_text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, pack):
-    (tmp_path / "file").write_bytes(pack("1 \u00b5s\r\nb\rc\n".encode(encoding)))
-    assert read_text(tmp_path / "file") == "1 \u00b5s\nb\nc\n"
+    (tmp_path / "file").write_bytes(pack("1 \u00b5s\r\nZo\u00eb\u2019s\rc\n".encode(encoding)))
+    assert read_text(tmp_path / "file") == "1 \u00b5s\nZo\u00eb\u2019s\nc\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+def test_a_stream_reads_in_any_form_of_unicode(tmp_path, encoding):
+    (tmp_path / "file").write_bytes(gzip.compress("1 \u00b5s\r\n".encode(encoding)))
+    with streaming(tmp_path / "file") as stream:
+        assert stream.read() == "1 \u00b5s\n"
+
+
+def test_joined_gzip_files_are_read_to_the_end(tmp_path):
+    (tmp_path / "file").write_bytes(gzip.compress(b"first\n") + gzip.compress(b"second\n"))
+    assert read_text(tmp_path / "file") == "first\nsecond\n"
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,7 @@ def _output(tool: str, arguments: list[str]) -> str:
         )
     except (OSError, subprocess.SubprocessError) as error:
         raise InputError(f"`{tool} {' '.join(arguments)}` failed") from error
-    return done.stdout.decode(errors="replace")
+    return files.decode_text(done.stdout)
 
 
 def _with_sysfs(facts: NodeFacts) -> NodeFacts:
@@ -175,6 +175,6 @@ def _ranks(
 
 def _sysfs(path: Path) -> str:
     try:
-        return path.read_text(errors="replace").strip()
-    except OSError:
+        return files.read_text(path).strip()
+    except InputError:
         return ""

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 from collections.abc import Iterator
 from typing import NamedTuple, NoReturn
 from xml.parsers import expat
 
 from synth.errors import InputError
+from synth.files import decode_text
 from synth.targets.call import Finding, LoaderError
 from synth.targets.msccl.program import Op
 
@@ -98,13 +98,12 @@ def refuse(content: bytes, source: str, finding: Finding) -> NoReturn:
     def entities(*_: object) -> NoReturn:
         raise InputError(f"{source} has a DOCTYPE or entities, which no runtime decodes. Write them out.")
 
-    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     if b"&" in content and re.search(rb'="[^"]{0,255}&#?\w{1,40};', content):
         entities()
-    parser = expat.ParserCreate("utf-16" if utf16 else "iso-8859-1")
+    parser = expat.ParserCreate()
     parser.StartDoctypeDeclHandler = entities
     try:
-        parser.Parse(content.removeprefix(codecs.BOM_UTF8), True)
+        parser.Parse(decode_text(content), True)
     except expat.ExpatError as error:
         _malformed(source, str(error))
     raise LoaderError(source, finding)
