@@ -15,10 +15,11 @@ from scipy.sparse import csr_array
 from synth.arrays import Floats, Ints, group_rows, runs
 from synth.collective import Collective
 from synth.costmodel.curve import KNOT_BYTES, Curve, Term, assumed_among
+from synth.costmodel.dense import flows_of
 from synth.costmodel.rates import by_kind, link_constants
 from synth.costmodel.traffic import Routes, require_ranks, route
 from synth.schedule import Moves, Schedule
-from synth.schedule.ranged import RangedSchedule
+from synth.schedule.phased import PhasedSchedule
 from synth.topology.model import Cluster
 
 _LEAST_SLICE_BYTES = 32 << 10  # of the largest transfer
@@ -54,8 +55,8 @@ def busiest_link(cluster: Cluster, schedule: Schedule) -> tuple[float, int]:
     """The time that the busiest link needs for each byte of the message, and that link."""
     if not schedule.rows:
         return 0.0, 0
-    if isinstance(schedule, RangedSchedule):
-        routes, flow_share = (stages := _ranged_stages(cluster, schedule)).routes, stages.shares.sum(axis=0)
+    if isinstance(schedule, PhasedSchedule):
+        routes, flow_share = (stages := _phased_stages(cluster, schedule)).routes, stages.shares.sum(axis=0)
     else:
         routes, flow_share = (transfers := route_transfers(cluster, schedule)).routes, transfers.flow_share
     us_per_byte = flow_share @ routes.load * routes.us_per_byte(cluster)
@@ -65,15 +66,15 @@ def busiest_link(cluster: Cluster, schedule: Schedule) -> tuple[float, int]:
 def analyse_schedule(cluster: Cluster, schedule: Schedule) -> Curve:
     """The message is cut into as many slices as is quickest, which follow each other through the stages.
 
-    A stage holds the transfers with equally many hops before them, or one phase of a schedule by ranges. The
+    A stage holds the transfers with equally many hops before them, or one phase of a schedule in phases. The
     first slice pays every stage's busiest link, and each further one the busiest link of all. For an uneven
     all-to-all, the size is the most that one rank sends.
     """
     if not schedule.rows:
         return Curve(0.0, (Term.line("nothing to send", 0.0, 0.0),))
     stages = (
-        _ranged_stages(cluster, schedule)
-        if isinstance(schedule, RangedSchedule)
+        _phased_stages(cluster, schedule)
+        if isinstance(schedule, PhasedSchedule)
         else _listed_stages(cluster, schedule)
     )
     routes, latency_us = stages.routes, stages.latency_us
@@ -108,18 +109,24 @@ def _listed_stages(cluster: Cluster, schedule: Schedule) -> _Stages:
 
 
 @lru_cache(maxsize=1)
-def _ranged_stages(cluster: Cluster, schedule: RangedSchedule) -> _Stages:
+def _phased_stages(cluster: Cluster, schedule: PhasedSchedule) -> _Stages:
     """A phase lasts as long as its slowest group, whose every hop is taken to be as slow as its slowest."""
     require_ranks(cluster, schedule.collective.ranks)
-    flows, chunks, phases = schedule.flows, schedule.collective.buffer_chunks, len(schedule.first_steps) - 1
+    flows, chunks, phases = (
+        flows_of(cluster, schedule),
+        schedule.collective.buffer_chunks,
+        len(schedule.first_steps) - 1,
+    )
     ways = [(flows.dst, flows.src) if backwards else (flows.src, flows.dst) for backwards in schedule.passes]
     src, dst = np.concatenate(ways, axis=1)
     first, pair = group_rows(src, dst)
     cells = (flows.phase + phases * np.arange(len(ways))[:, None]).ravel(), pair
     shares, counts = (
-        csr_array((np.tile(each, len(ways)), cells)) for each in (flows.chunks / chunks, flows.messages)
+        csr_array((np.tile(each, len(ways)), cells), (phases * len(ways), len(first)))
+        for each in (flows.chunks / chunks, flows.messages)
     )
-    routes = route(cluster, src[first], dst[first], shares.sum(axis=0))
+    connections = 1.0 if flows.connections is None else np.bincount(pair, flows.connections).astype(float)
+    routes = route(cluster, src[first], dst[first], shares.sum(axis=0), connections=connections)
 
     def along_trees(of_pair: Floats, times: Floats | float = 1.0) -> Floats:
         of_flow, slowest, by_phase = (

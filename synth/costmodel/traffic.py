@@ -33,6 +33,7 @@ class Routes:
     load: csr_array  # bytes on the link's busiest lane, times its lanes, per byte of the flow
     messages: csr_array  # the share of the flow's messages that leave through this link as their port
     queue_pairs: int
+    connections: Floats | float  # that each flow stands for
 
     def us_per_byte(self, cluster: Cluster) -> Floats:
         """Of each of `links`."""
@@ -49,7 +50,7 @@ class Routes:
     @property
     def window_bytes(self) -> Floats:
         """What each flow's transport keeps in flight."""
-        return self.paths.window_bytes * self.queue_pairs
+        return self.paths.window_bytes * self.queue_pairs * self.connections
 
 
 def route(
@@ -61,11 +62,12 @@ def route(
     queue_pairs: int = 1,
     symmetric: bool = False,
     fan: Ints | None = None,
+    connections: Floats | float = 1.0,
 ) -> Routes:
     """Route flows that carry bytes in proportion to `weight`.
 
     If `symmetric`, each flow stands for all its shifts under the cluster's symmetry, and each link for
-    its orbit. `fan` marks the flows that go `through_switch`.
+    its orbit. `fan` marks the flows that go `through_switch`. A flow may stand for several `connections`.
     """
     require_queue_pairs(queue_pairs)
     paths = cluster.paths(src, dst)
@@ -92,12 +94,13 @@ def route(
             cluster.links.kind[link] == LinkKind.NETWORK, shares.data / cluster.links.width[link], 1
         )
         lanes = cluster.links.width[links] * (cluster.symmetry.order / copies if symmetric else 1)
-        load = (
-            load * _crowding(column, weight[flow] / queue_pairs, chance, copies * queue_pairs, lanes)[column]
-        )
+        each = (weight / connections)[flow] / queue_pairs
+        load *= _crowding(column, weight[flow] / queue_pairs, each, chance, copies * queue_pairs, lanes)[
+            column
+        ]
     shape = len(src), len(links)
     matrices = (csr_array((values, (flow, column)), shape) for values in (load, messages))
-    return Routes(paths, links, next(matrices), next(matrices), queue_pairs)
+    return Routes(paths, links, next(matrices), next(matrices), queue_pairs, connections)
 
 
 def require_ranks(cluster: Cluster, plan_ranks: int) -> None:
@@ -122,13 +125,18 @@ def fullest_lane(mean: Floats, lanes: float) -> Floats:
     return mean + deviations * np.sqrt(mean) + max(deviations**2 - 1, 0) / 6
 
 
-def _crowding(column: Ints, weight: Floats, chance: Floats, copies: Floats, lanes: Floats) -> Floats:
-    """Of each link, the load on the fullest lane over the mean. Each entry picks a lane by `chance`."""
+def _crowding(
+    column: Ints, weight: Floats, each: Floats, chance: Floats, copies: Floats, lanes: Floats
+) -> Floats:
+    """Of each link, the load on the fullest lane over the mean.
+
+    An entry's weight comes in connections of `each`, which pick a lane by `chance`.
+    """
     mean = np.bincount(column, weight * chance)
     hashed = (np.bincount(column, chance < 1) > 0) & (mean > 0)
     crowding = np.ones(len(mean))
     if hashed.any():
-        typical_weight = np.bincount(column, weight**2 * chance)[hashed] / mean[hashed]
+        typical_weight = np.bincount(column, weight * each * chance)[hashed] / mean[hashed]
         flows = mean[hashed] * copies[hashed] / typical_weight
         fullest = np.maximum(fullest_lane(flows, float(lanes[hashed].sum())), 1)
         crowding[hashed] = np.clip(fullest / flows, 1, np.bincount(column, weight)[hashed] / mean[hashed])

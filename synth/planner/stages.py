@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from synth.arrays import group_rows
+from synth.costmodel.dense import flows_of
 from synth.schedule import Schedule
-from synth.schedule.ranged import RangedSchedule
+from synth.schedule.phased import PhasedSchedule
 from synth.topology.model import Cluster, LinkKind
 from synth.units import counted
 
@@ -36,7 +37,7 @@ class Stage:
 
 
 def stages_of(cluster: Cluster, schedule: Schedule) -> tuple[Stage, ...]:
-    if isinstance(schedule, RangedSchedule):
+    if isinstance(schedule, PhasedSchedule):
         return _phases_of(cluster, schedule)
     moves = schedule.by_sender
     if not len(moves):
@@ -56,8 +57,8 @@ def stages_of(cluster: Cluster, schedule: Schedule) -> tuple[Stage, ...]:
     return _merged([Stage(at, at, LinkKind(link).name.lower(), *rest) for at, link, *rest in rows])
 
 
-def _phases_of(cluster: Cluster, schedule: RangedSchedule) -> tuple[Stage, ...]:
-    flows, spreads, steps = schedule.flows, schedule.spreads, schedule.first_steps.tolist()
+def _phases_of(cluster: Cluster, schedule: PhasedSchedule) -> tuple[Stage, ...]:
+    flows, steps = flows_of(cluster, schedule), schedule.first_steps.tolist()
     stages = []
     for turn, backwards in enumerate(schedule.passes):
         for phase in np.unique(flows.phase).tolist():
@@ -68,10 +69,9 @@ def _phases_of(cluster: Cluster, schedule: RangedSchedule) -> tuple[Stage, ...]:
                 if backwards
                 else (turn * steps[-1] + each for each in steps[phase : phase + 2])
             )
-            peers, largest = (
-                np.bincount(dst if backwards else src).max(),
-                spreads.chunks[spreads.phase == phase].max(),
-            )
+            connections = None if flows.connections is None else flows.connections[flows.phase == phase]
+            peers = np.rint(np.bincount(dst if backwards else src, connections).max())
+            largest = flows.largest[flows.meeting[flows.phase == phase]].max()
             stages.append(Stage(first, end - 1, link, backwards, int(peers), int(largest)))
     return _merged(sorted(stages, key=lambda stage: stage.first_step))
 

@@ -13,6 +13,7 @@ from synth.arrays import Ints, group_rows, random_words, runs, sort_order
 from synth.collective import EVERY
 from synth.errors import VerificationError
 from synth.schedule.model import Moves, Schedule
+from synth.schedule.railed import RailedSchedule, check_railed
 from synth.schedule.ranged import RangedSchedule
 from synth.schedule.ranged_checker import check_ranged
 
@@ -23,6 +24,9 @@ def check_schedule(schedule: Schedule) -> None:
     """Raise `VerificationError` unless the schedule performs its collective, with equal bits everywhere."""
     if isinstance(schedule, RangedSchedule):
         check_ranged(schedule)
+        return
+    if isinstance(schedule, RailedSchedule):
+        check_railed(schedule)
         return
     _check_ranges(schedule)
     if schedule.moves.switched.any():

@@ -8,16 +8,13 @@ from functools import cached_property
 import numpy as np
 from scipy.sparse import csr_array
 
-from synth.arrays import Floats, Ints, freeze, group_rows, positions_within
+from synth.arrays import Ints, freeze, group_rows, positions_within
 from synth.collective import Collective
-from synth.errors import LimitError
 from synth.kinds import Kind
-from synth.schedule.model import Moves, Schedule
-from synth.shifts import Shifts
+from synth.schedule.model import Moves
+from synth.schedule.phased import ROOT, Flows, PhasedSchedule, require_listable
 
 KINDS = (Kind.ALLGATHER, Kind.REDUCESCATTER, Kind.ALLREDUCE, Kind.BROADCAST, Kind.REDUCE)
-MAX_MOVES = 1 << 23  # that are ever listed
-ROOT, NO_MEMBER = -1, -2
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,21 +41,7 @@ class Spreads:
         return (self.end_part - self.first_part) * (self.end_piece - self.first_piece)
 
 
-@dataclass(frozen=True, eq=False)
-class Flows:
-    """What each phase sends between two ranks, as columns, and how deep the trees there are."""
-
-    phase: Ints
-    src: Ints
-    dst: Ints
-    chunks: Floats
-    messages: Floats
-    meeting: Ints  # flows of one phase and group have the same
-    depth: Ints  # of each meeting: its deepest tree
-    largest: Ints  # of each meeting: the chunks of its largest spread
-
-
-class RangedSchedule(Schedule):
+class RangedSchedule(PhasedSchedule):
     """The message is cut into *parts*, and each part into equally many *pieces*, which are the chunks.
 
     A part is a rank's share, or in a rooted collective a slice of the root's message. `order` lists the
@@ -69,7 +52,6 @@ class RangedSchedule(Schedule):
     order: Ints
     members: Ints  # of all groups, end to end
     starts: Ints  # where each group's begin, and their total
-    parents: Ints  # [tree, member]: a member, ROOT, or NO_MEMBER past the size of the groups that use it
     spreads: Spreads
 
     def __init__(
@@ -82,11 +64,8 @@ class RangedSchedule(Schedule):
         parents: Ints,
         spreads: Spreads,
     ) -> None:
-        given = {name: value for name, value in locals().items() if name != "self"}
-        vars(self).update(given, symmetry=Shifts.trivial(collective.ranks), switch_groups={})
-
-    def __repr__(self) -> str:
-        return f"RangedSchedule({self.algorithm!r}, {self.collective})"
+        self._keep(algorithm=algorithm, collective=collective, order=order, members=members, starts=starts)
+        self._keep(parents=parents, spreads=spreads)
 
     @property
     def pieces(self) -> int:
@@ -100,23 +79,6 @@ class RangedSchedule(Schedule):
     def columns(self) -> tuple[Ints, ...]:
         return self.order, self.members, self.parents, *self.spreads.columns
 
-    @property
-    def passes(self) -> list[bool]:
-        """Of each pass over the spreads: whether it runs backwards, summing."""
-        kind = self.collective.kind
-        return [True, False] if kind is Kind.ALLREDUCE else [kind.reduces]
-
-    @cached_property
-    def depths(self) -> Ints:
-        """[tree, member]: its hops from the root. In a cycle, more than there are members."""
-        depths, above = np.zeros_like(self.parents), self.parents
-        for _ in range(self.parents.shape[1] + 1):
-            if (above < 0).all():
-                break
-            depths += above >= 0
-            above = np.where(above >= 0, np.take_along_axis(self.parents, above.clip(0), 1), ROOT)
-        return depths
-
     @cached_property
     def senders(self) -> Ints:
         """Of each spread: the rank at the root of its tree."""
@@ -125,15 +87,9 @@ class RangedSchedule(Schedule):
 
     @cached_property
     def first_steps(self) -> Ints:
-        """Of each phase of a pass, and the steps of them all."""
         steps = np.zeros(int(self.spreads.phase.max(initial=0)) + 1, np.int64)
         np.maximum.at(steps, self.spreads.phase, self.depths.max(1)[self.spreads.tree])
         return np.append(0, np.cumsum(steps))
-
-    @cached_property
-    def hops(self) -> int:
-        """At most: a phase counts as its deepest tree."""
-        return int(self.first_steps[-1]) * len(self.passes)
 
     @cached_property
     def flows(self) -> Flows:
@@ -165,11 +121,7 @@ class RangedSchedule(Schedule):
     def moves(self) -> Moves:
         """All of them, if they are few enough."""
         spreads, collective = self.spreads, self.collective
-        if (count := collective.buffer_chunks * (collective.ranks - 1) * len(self.passes)) > MAX_MOVES:
-            raise LimitError(
-                f"This schedule has {count:,} moves, and at most {MAX_MOVES:,} can be listed, "
-                "as running or drawing it would need. It can be verified and priced."
-            )
+        require_listable(collective.buffer_chunks * (collective.ranks - 1) * len(self.passes))
         row, member = np.nonzero(self.parents[spreads.tree] >= 0)
         lengths = spreads.chunks[row]
         row, member = row.repeat(lengths), member.repeat(lengths)
@@ -184,10 +136,3 @@ class RangedSchedule(Schedule):
             else Moves.of(turn * steps + step, src, dst, chunk)
             for turn, backwards in enumerate(self.passes)
         )
-
-    @cached_property
-    def expanded(self) -> Schedule:
-        return Schedule.whole(self.algorithm, self.collective, self.moves.sorted())
-
-    def without_switch(self) -> Schedule:
-        return self

@@ -12,7 +12,8 @@ import numpy as np
 
 from synth.arrays import Bools, Ints, group_rows, positions_within, random_words, sort_order
 from synth.errors import LimitError, VerificationError
-from synth.schedule.ranged import KINDS, NO_MEMBER, ROOT, RangedSchedule
+from synth.schedule.phased import NO_MEMBER, ROOT
+from synth.schedule.ranged import KINDS, RangedSchedule
 
 _AT_ONCE = 1 << 21  # pairs of ranges that are compared
 _MAX_PAIRS = 1 << 30

@@ -15,7 +15,9 @@ from synth.errors import InputError
 from synth.files import StrPath, read_text
 from synth.kinds import Kind
 from synth.schedule.model import Moves, Schedule
-from synth.schedule.ranged import NO_MEMBER, RangedSchedule, Spreads
+from synth.schedule.phased import NO_MEMBER, PhasedSchedule
+from synth.schedule.railed import MAX_INNER_PAIRS, MAX_RULES, RailedSchedule, Shares
+from synth.schedule.ranged import RangedSchedule, Spreads
 from synth.shifts import Shifts
 
 FORMAT = 1
@@ -23,13 +25,18 @@ SWITCHED_FORMAT = 2
 """With the column `switched`. A schedule that has no such move keeps the older format."""
 
 RANGED_FORMAT = 3
-"""With `ranges` in place of `moves`."""
+"""With `ranges` or `rails` in place of `moves`."""
 
 MAX_FILE_BYTES = 1 << 30
 
 _Index = Annotated[int, msgspec.Meta(ge=0, le=1 << 60)]
 _Flag = Annotated[int, msgspec.Meta(ge=0, le=1)]
 _Count = Annotated[int, msgspec.Meta(ge=1, le=1 << 20)]
+_Small = Annotated[int, msgspec.Meta(ge=0, le=1 << 30)]
+_Row = Annotated[
+    list[Annotated[int, msgspec.Meta(ge=NO_MEMBER, le=1 << 20)]],
+    msgspec.Meta(min_length=1, max_length=1 << 10),
+]
 
 
 class _Pieces(msgspec.Struct, forbid_unknown_fields=True):
@@ -64,7 +71,14 @@ class _Ranges(msgspec.Struct, forbid_unknown_fields=True):
         ],
         msgspec.Meta(min_length=1, max_length=1 << 16),
     ]
-    spreads: dict[str, list[Annotated[int, msgspec.Meta(ge=0, le=1 << 30)]]]
+    spreads: dict[str, list[_Small]]
+
+
+class _Rails(msgspec.Struct, forbid_unknown_fields=True):
+    domains: Annotated[list[_Row], msgspec.Meta(min_length=1)]
+    patterns: list[_Small]
+    trees: Annotated[list[_Row], msgspec.Meta(min_length=1)]
+    shares: dict[str, list[_Small]]
 
 
 class _Document(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -78,12 +92,13 @@ class _Document(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     root: _Index = 0
     pieces: _Pieces | None = None
     ranges: _Ranges | None = None
+    rails: _Rails | None = None
 
 
 def to_document(schedule: Schedule) -> dict[str, Any]:
     """The schedule in JSON's types."""
-    if isinstance(schedule, RangedSchedule):
-        return _ranged_document(schedule)
+    if isinstance(schedule, PhasedSchedule):
+        return _phased_document(schedule)
     collective, grid = schedule.collective, schedule.symmetry.grid.ravel()
     in_order = np.array_equal(grid, np.arange(collective.ranks))
     pieces, moves = collective.pieces, schedule.moves
@@ -102,21 +117,24 @@ def to_document(schedule: Schedule) -> dict[str, Any]:
     return dict(msgspec.to_builtins(document))
 
 
-def _ranged_document(schedule: RangedSchedule) -> dict[str, Any]:
-    collective, trees = schedule.collective, [row[row != NO_MEMBER].tolist() for row in schedule.parents]
-    spreads = {name: column.tolist() for name, column in vars(schedule.spreads).items()}
-    ranges = _Ranges(
-        schedule.order.tolist(), schedule.members.tolist(), np.diff(schedule.starts).tolist(), trees, spreads
-    )
-    head = (
-        RANGED_FORMAT,
-        schedule.algorithm,
-        collective.kind,
-        collective.ranks,
-        collective.split,
-        _Symmetry([]),
-    )
-    return dict(msgspec.to_builtins(_Document(*head, root=collective.root, ranges=ranges)))
+def _phased_document(schedule: PhasedSchedule) -> dict[str, Any]:
+    collective = schedule.collective
+    head = schedule.algorithm, collective.kind, collective.ranks, collective.split, _Symmetry([])
+    document = _Document(RANGED_FORMAT, *head, root=collective.root)
+    if isinstance(schedule, RangedSchedule):
+        order, members, sizes = (
+            each.tolist() for each in (schedule.order, schedule.members, np.diff(schedule.starts))
+        )
+        trees = [row[row != NO_MEMBER].tolist() for row in schedule.parents]
+        document.ranges = _Ranges(order, members, sizes, trees, _lists(schedule.spreads))
+    elif isinstance(schedule, RailedSchedule):
+        domains, patterns, trees = (each.tolist() for each in schedule.columns[:3])
+        document.rails = _Rails(domains, patterns, trees, _lists(schedule.shares))
+    return dict(msgspec.to_builtins(document))
+
+
+def _lists(table: Spreads | Shares) -> dict[str, list[int]]:
+    return {name: column.tolist() for name, column in vars(table).items()}
 
 
 def from_document(document: object, source: str = "The schedule") -> Schedule:
@@ -129,10 +147,15 @@ def from_document(document: object, source: str = "The schedule") -> Schedule:
         raise InputError(f"{source} has format {document['format']!r}, not 1 to 3. Upgrade synth to read it.")
     try:
         stored = msgspec.convert(document, _Document)
-        if stored.ranges and not stored.moves:
+        if [stored.moves, stored.ranges, stored.rails].count(None) != 2:
+            raise ValueError("it needs one of `moves`, `ranges` and `rails`")
+        if stored.ranges:
             return _ranged(stored, stored.ranges)
-        if stored.ranges or not stored.moves or stored.split > 1 << 20:
-            raise ValueError("it needs either `moves`, with a `split` of at most 2**20, or `ranges`")
+        if stored.split > 1 << 20:
+            raise ValueError("its `split` is over 2**20")
+        if stored.rails:
+            return _railed(stored, stored.rails)
+        assert stored.moves
         return Schedule(stored.algorithm, _collective(stored), _moves(stored.moves), _symmetry(stored))
     except (msgspec.ValidationError, ValueError) as error:
         raise InputError(
@@ -199,6 +222,18 @@ def _ranged(stored: _Document, ranges: _Ranges) -> RangedSchedule:
     return RangedSchedule(
         stored.algorithm, _collective(stored), order, members, starts.cumsum(), parents, spreads
     )
+
+
+def _railed(stored: _Document, rails: _Rails) -> RailedSchedule:
+    names = [each.name for each in fields(Shares)]
+    if {*rails.shares} != {*names} or len(rails.patterns) != len(rails.domains):
+        raise ValueError("its shares lack a column, or its domains a pattern")
+    rank, parents = np.split(np.array(_alike(rails.domains + rails.trees), np.int64), [len(rails.domains)])
+    if len({*rails.patterns}) ** 2 * rank.shape[1] > MAX_RULES or rank.size * rank.shape[1] > MAX_INNER_PAIRS:
+        raise ValueError("it has too many patterns, or too large domains")
+    shares = Shares(*_alike([np.array(rails.shares[name], np.int64) for name in names]))
+    pattern = np.array(rails.patterns, np.int64)
+    return RailedSchedule(stored.algorithm, _collective(stored), rank, pattern, parents, shares)
 
 
 def _alike(columns: list[Any]) -> list[Any]:

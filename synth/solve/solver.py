@@ -21,7 +21,6 @@ from synth.costmodel.switches import NO_SWITCH, switch_domains
 from synth.errors import InfeasibleError, LimitError
 from synth.kinds import Kind
 from synth.schedule import Moves, Schedule
-from synth.schedule.ranged import KINDS as RANGED_KINDS
 from synth.shifts import Shifts
 from synth.solve.choice.dealing import for_allreduce
 from synth.solve.ordering.slot_schedules import SlotSchedules
@@ -38,7 +37,7 @@ from synth.solve.sketch import Sketch
 from synth.solve.templates.baselines import BASELINES
 from synth.solve.templates.exchanges import exchange_schedules, outer_exchanges
 from synth.solve.templates.gathered import gathered
-from synth.solve.tiered.planning import tiered_schedules
+from synth.solve.tiered.planning import TIERED_KINDS, tiered_schedules
 from synth.topology.domains import peer_domains
 from synth.topology.model import Cluster
 
@@ -230,7 +229,7 @@ class Solver:
         """Where routing each share by itself would be slow or coarse, or a root must feed many domains."""
         cluster = self.cluster
         if (
-            self.kind not in RANGED_KINDS
+            self.kind not in TIERED_KINDS
             or self.sketch
             or not self.templates
             or cluster.ranks <= _TIERED_RANKS
@@ -272,7 +271,7 @@ class Solver:
         routes = len(router.demand.origins) * ranks
         if routes > MAX_ROUTES:
             cause = "its faults" if self.cluster.description.faults else "its part-filled racks or pods"
-            has_tiers = self.kind in RANGED_KINDS and not self.sketch
+            has_tiers = self.kind in TIERED_KINDS and not self.sketch
             raise LimitError(
                 f"With {'the sketch' if self.sketch else cause}, this {self.kind} on {ranks:,} GPUs has so "
                 f"little symmetry that it is past the limit of {MAX_ROUTES:,} routes (2,048 GPUs without "

@@ -8,12 +8,13 @@ from typing import BinaryIO
 import numpy as np
 
 from synth.arrays import Ints, group_rows
+from synth.costmodel.dense import flows_of
 from synth.costmodel.links import chunk_shares, switch_fans
 from synth.costmodel.switches import unserved
 from synth.errors import VerificationError
 from synth.schedule import Schedule
 from synth.schedule.checker import check_schedule
-from synth.schedule.ranged import RangedSchedule
+from synth.schedule.phased import PhasedSchedule
 from synth.schedule.stored import encode_schedule, from_fields
 from synth.shifts import Shifts
 from synth.targets.call import Finding
@@ -72,8 +73,8 @@ class ScheduleFile(Target[Schedule]):
 
 def _pairs(schedule: Schedule, cluster: Cluster) -> Iterator[tuple[Ints, Ints]]:
     """The ranks that talk, in batches. If the cluster has the same symmetry, one pair per orbit will do."""
-    if isinstance(schedule, RangedSchedule):
-        flows = schedule.flows
+    if isinstance(schedule, PhasedSchedule):
+        flows = flows_of(cluster, schedule)
         rows = group_rows(flows.src, flows.dst)[0]
         yield flows.src[rows], flows.dst[rows]  # paths are the same both ways
         return

@@ -48,6 +48,13 @@ class Custom:
     def outage(self) -> Ints:
         return np.zeros(len(self.cables), np.int64)
 
+    def ancestors(self) -> list[tuple[Ints, bool]]:
+        """A port on several leaves, or on none, stands for itself."""
+        above, plugs = self.ports.vertex.copy(), self.plugs
+        is_only = np.bincount(plugs.a)[plugs.a] == 1
+        above[plugs.a[is_only]] = self.ports.first_switch + plugs.b[is_only]
+        return [(above, True)]
+
     def streams(self, src: Ints, dst: Ints) -> Streams:
         """Over those pairs of the ports' leaves that are the fewest hops apart."""
         live = np.flatnonzero(self.plugs.gbs > 0)

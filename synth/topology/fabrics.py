@@ -64,6 +64,15 @@ class Generated:
     def switches_and_ports(self) -> tuple[int, int]:
         return self.layout.switches_and_ports(self.ports.nodes * int(self.ports.node.nics_in_rail.sum()))
 
+    def ancestors(self) -> list[tuple[Ints, bool]]:
+        layout, first = self.layout, self.ports.first_switch
+        group = layout.group_of_leaf[layout.leaf_of_port]
+        return [
+            (first + layout.leaf_of_port, not layout.has_spines),
+            (first + layout.leaves + group, not layout.has_core),
+            (first + layout.leaves + layout.groups + layout.region_of_group[group], True),
+        ]
+
     def loads(self, src: Ints, dst: Ints) -> Loads:
         layout = self.layout
         island = layout.island_of_group[layout.group_of_leaf[layout.leaf_of_port]]

@@ -83,6 +83,9 @@ class Network(Protocol):
     def routes(self, src_leaf: int, dst_leaf: int, lane: int | None = None) -> list[Route]:
         """The live shortest routes between two of its vertices: all, or those of one lane of the NICs."""
 
+    def ancestors(self) -> list[tuple[Ints, bool]]:
+        """From the leaves up: the vertex above each port, and whether siblings are linked in pairs."""
+
     def switches_and_ports(self) -> tuple[int, int]:
         """How many switches it takes, and how many of their ports are in use."""
 

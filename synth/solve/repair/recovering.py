@@ -7,14 +7,14 @@ import numpy as np
 from synth.arrays import positions_within, sort_order
 from synth.kinds import Kind
 from synth.schedule import Schedule
-from synth.schedule.ranged import RangedSchedule
+from synth.schedule.phased import PhasedSchedule
 from synth.solve.ordering.steps import runs_backwards
 from synth.solve.routing.routes import NO_PARENT, Paths, Routes, Trees
 
 
 def routes_of(schedule: Schedule, multicast: bool) -> Routes | None:
     """One for each chunk of a checked schedule. None unless each follows one tree, or one path."""
-    if isinstance(schedule, RangedSchedule) or schedule.collective.ranks == 1:
+    if isinstance(schedule, PhasedSchedule) or schedule.collective.ranks == 1:
         return None
     collective, moves = schedule.collective, schedule.expanded.moves
     if collective.kind is Kind.ALLREDUCE:

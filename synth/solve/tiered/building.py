@@ -9,7 +9,8 @@ import numpy as np
 
 from synth.arrays import Ints, group_rows, positions_within
 from synth.collective import Collective
-from synth.schedule.ranged import NO_MEMBER, ROOT, RangedSchedule, Spreads
+from synth.schedule.phased import NO_MEMBER, ROOT
+from synth.schedule.ranged import RangedSchedule, Spreads
 from synth.topology.model import Cluster
 
 SolveDomain = Callable[[Ints], list[Ints]]

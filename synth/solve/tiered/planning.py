@@ -18,23 +18,29 @@ from synth.arrays import Ints, sort_order
 from synth.collective import Collective
 from synth.errors import InfeasibleError
 from synth.kinds import Kind
-from synth.schedule.ranged import RangedSchedule
+from synth.schedule.phased import PhasedSchedule
+from synth.schedule.ranged import KINDS
 from synth.solve.tiered.building import Builder, SolveDomain
+from synth.solve.tiered.exchange import railed_schedule
 from synth.solve.tiered.rings import Grid, holders, tiers
-from synth.solve.tiered.stripes import Rails, Stripes
+from synth.solve.tiered.stripes import LEAST_PIECE_BYTES, Rails, Stripes
 from synth.topology.model import Cluster
+
+TIERED_KINDS = (*KINDS, Kind.ALLTOALL)
 
 _RADIX = 32  # a stand-in sends a ring's share more; and every member of a ring adds a hop
 _QUICK_RADICES, _QUICK_RANKS = (8, 2), 1 << 13  # for small messages, on clusters that afford more tries
 _HELPERS = 48  # for one whole stripe of a guest
 _ROOT_PARTS = 4 * _RADIX  # more would share the outer rings better, but cost the root more messages
-_LEAST_PIECE_BYTES = 16
 
 
 def tiered_schedules(
     cluster: Cluster, kind: Kind, root: int, size_bytes: int, solve_domain: SolveDomain
-) -> Iterator[RangedSchedule]:
+) -> Iterator[PhasedSchedule]:
     """Rings that keep to the pods and regions, or that ignore them; then shorter ones."""
+    if kind is Kind.ALLTOALL:
+        yield railed_schedule(cluster, size_bytes)
+        return
     rails = Rails.of(cluster)
     domains, some_rank = len(rails.rank), rails.rank.max(1)
     far = [level.group[some_rank] for level in cluster.levels[2:] if level.name != "leaf"]
@@ -45,7 +51,7 @@ def tiered_schedules(
         *(radix for radix in _QUICK_RADICES if radix < domains and cluster.ranks <= _QUICK_RANKS),
     )
     source = int(np.nonzero(rails.rank == root)[0][0]) if kind.rooted else None
-    most_pieces = max(1, size_bytes // (_ROOT_PARTS if kind.rooted else cluster.ranks) // _LEAST_PIECE_BYTES)
+    most_pieces = max(1, size_bytes // (_ROOT_PARTS if kind.rooted else cluster.ranks) // LEAST_PIECE_BYTES)
     stripes = Stripes.of(rails, 2 if kind is Kind.ALLREDUCE else 1, most_pieces, source)
     outer_radix = 2 if kind is Kind.ALLREDUCE else 4  # few messages, or few phases to work out
     for radix in radices:

@@ -15,6 +15,8 @@ from synth.errors import InfeasibleError
 from synth.topology.domains import peer_domains
 from synth.topology.model import Cluster
 
+LEAST_PIECE_BYTES = 16
+
 _FULL = 0.97  # of the rail's usual rate, which a NIC needs to carry the stripe
 _PROBES = 4  # domains against which each NIC is measured
 _FINEST = 64  # pieces for each rail
