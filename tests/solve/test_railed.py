@@ -1,6 +1,7 @@
 """The all-to-all by rails, against the same schedule with every move listed."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -123,9 +124,13 @@ def test_the_checker_agrees_with_the_one_for_listed_moves(tmp_path):
         assert all(map(np.array_equal, again.columns, schedule.columns))
         for other in (damaged(schedule, rng) for _ in range(4)):
             verdicts.append((passes(other), passes(other, listed=True)))
+            if verdicts[-1] == (False, True):
+                ours, theirs = (
+                    (each.shares.end_slot - each.shares.first_slot).sum() for each in (schedule, other)
+                )
+                assert theirs > ours or (other.parents != schedule.parents).any()
     assert (True, False) not in verdicts
     assert min(verdicts.count((True, True)), verdicts.count((False, False))) > 20
-    assert verdicts.count((False, True)) < 10
 
 
 @pytest.mark.parametrize(
@@ -153,3 +158,19 @@ def test_nodes_without_a_common_rail_are_named(tmp_path):
         synth.plan(
             cluster_with(tmp_path, "ndv5", 300, faults, FABRICS[0]), "alltoall", "1GB", target="schedule"
         )
+
+
+def test_a_stored_schedule_opens_and_a_damaged_one_is_refused(run, tmp_path):
+    path = Path(__file__).parents[1] / "stored" / "schedule-3-rails.json"
+    assert run("verify", path).exit_code == 0
+    stored = json.loads(path.read_text())
+    for key, value, status in (
+        ("patterns", [0], 2),
+        ("patterns", [0, 0, 0, 9], 1),
+        ("trees", [[0, 0, 0]], 1),
+        ("domains", [[0, 0, 0]] * 4, 1),
+        ("domains", [[0]] * 4, 2),
+        ("shares", {}, 2),
+    ):
+        (tmp_path / "s.json").write_text(json.dumps(stored | {"rails": stored["rails"] | {key: value}}))
+        assert run("verify", tmp_path / "s.json").exit_code == status
