@@ -44,7 +44,7 @@ def networks() -> list[str]:
 
 def resolve(name: str) -> str | None:
     """The catalogue name for a name or an alias, in any letter case and with any of `-`, `_` and spaces."""
-    wanted = _spelling(name)
+    wanted = _spelling(name).removeprefix("ml.")  # as SageMaker names an instance
     for known in names():
         if _spelling(known) == wanted:
             return known
@@ -64,6 +64,10 @@ def unknown_machine(what: str, name: str) -> WordError:
     wanted = re.sub("^(nvidia|amd)(instinct)?", "", _spelling(name))
     if having := [known for known in names() if _spelling(node(known).gpu) == wanted]:
         return WordError(f"{name!r} is a GPU. Name a machine that has it: {', '.join(having)}.", name)
+    if wanted in map(_spelling, gpus()):
+        return WordError(f"{name!r} is a GPU that no listed machine has. Use `synth topology import`.", name)
+    if len(family := [known for known in names() if wanted and _spelling(known).startswith(wanted)]) > 1:
+        return WordError(f"Unknown {what} {name!r}. Choose from: {', '.join(family)}.", name)
     return unknown(what, name, names())
 
 

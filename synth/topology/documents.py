@@ -90,6 +90,11 @@ def node_from(table: dict[str, Any]) -> Node:
 
     own = dict(table)
     base = msgspec.to_builtins(catalogue.node(str(own.pop("like"))))
+    if own.get("gpus", base["gpus"]) != base["gpus"] and "links" not in own and base.get("links"):
+        raise WordError(
+            f"The links of {table['like']} are for {base['gpus']} GPUs. List yours, or use `ranks`.",
+            "gpus",
+        )
     stale = ["summary", "aliases", *["nic_aliases"] * ("nic_names" in own)]
     if any(own.get(key, base.get(key)) != base.get(key) for key in ("nics", "network")):
         stale += ["nic_names", "nic_aliases", "gpu_nics", "constants"]

@@ -62,7 +62,8 @@ def _examples(node: NodeGraph, prefix: str) -> str:
     parts += node.nic_names[:1]
     if len(node.cables):
         parts.append(f"{node.names[node.cables.a[0]]}-{node.names[node.cables.b[0]]}")
-    return " or ".join(prefix + part for part in parts)
+    unnamed = len(node.nic_gbs) and not node.nic_names
+    return " or ".join(prefix + part for part in parts) + ", or give the node `nic_names`" * bool(unnamed)
 
 
 def _slow(

@@ -316,5 +316,5 @@ def build(description: Description, name: str = "cluster") -> Cluster:
     machine, draining = assemble(description, node)
     is_altered = description.faults or description.ranks or description.fabric.kind == "custom"
     require_connected(machine, is_pristine=not is_altered and isinstance(description.node, str))
-    gpu = Gpu(node.gpu.lower(), facts.vendor, facts.generation, facts.multiprocessors)
+    gpu = Gpu(node.gpu, facts.vendor, facts.generation, facts.multiprocessors)
     return Cluster(name, description, gpu, constants, _Structure(machine, description, node, draining))

@@ -71,6 +71,10 @@ class Node(Table, frozen=True, kw_only=True):
     links: tuple[Link, ...] = ()
     constants: dict[str, float | Constant] = {}
 
+    def __post_init__(self) -> None:
+        for key in ("gpu", "network"):
+            msgspec.structs.force_setattr(self, key, getattr(self, key).lower())
+
 
 class Switch(Table, frozen=True, kw_only=True):
     """Hosts that hang on a switch of a custom fabric. A switch may have several such entries."""

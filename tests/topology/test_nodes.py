@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import synth
 from synth.errors import InputError
 from synth.importers.loading import cluster
 from synth.topology import catalogue
@@ -152,3 +153,24 @@ def test_graphs_link_only_neighbours():
     assert cluster("ring:8").neighbours(0).tolist() == [1, 7]
     assert cluster("MESH:4x8").neighbours(0).tolist() == [1, 8]
     assert cluster("torus:4x4x4").neighbours(0).tolist() == [1, 3, 4, 12, 16, 48]
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"), [("p6", "p6-b200, p6-b300"), ("RTX 4090", "no listed machine.*topology import")]
+)
+def test_a_family_or_a_gpu_without_a_machine_gets_advice(name, advice):
+    with pytest.raises(synth.InputError, match=advice):
+        synth.cluster(name)
+
+
+def test_sagemakers_name_for_an_instance_is_known():
+    assert synth.cluster("ml.p5en.48xlarge").name == "p5en"
+
+
+def test_a_changed_node_reads_in_any_case_and_needs_links_for_its_gpus(tmp_path):
+    path = tmp_path / "ours.toml"
+    path.write_text('[node]\nlike = "ndv5"\nnetwork = "EFA"\n')
+    assert synth.cluster(path).node.network == "efa"
+    path.write_text('[node]\nlike = "ndv5"\ngpus = 4\n')
+    with pytest.raises(synth.InputError, match=r"line 3: .* for 8 GPUs"):
+        synth.cluster(path)
