@@ -32,7 +32,7 @@ _ELEMENT_BYTES = {
 _TOLERANCE = {"half": 1e-2, "bfloat16": 1e-2, "float": 1e-5, "double": 1e-12}  # per rank, in old versions
 
 _MAX_LINE = 1000  # characters that are looked at
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_UNPRINTED = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|\0")
 _TIME, _RATE = r"\d{1,12}(?:\.\d{1,9})?(?:e\+\d\d)?", r"\d{1,9}\.\d+"
 _TIMING = rf"({_TIME})\s+({_RATE})\s+({_RATE})\s+(N/A|\d+(?:\.\d+)?(?:e[-+]\d+)?\*?)"
 _TIMINGS = re.compile(rf"\s+{_TIMING}")
@@ -44,7 +44,9 @@ _ROW = re.compile(
 _REST_OF_ROW = re.compile(rf"(?:^|(?<=[:\]\w]))(?:\s+{_TIMING}){{1,2}}\s*$")
 _RANK = re.compile(r"#\s*Rank\s+(\d{1,7})\s+(?:Group\s+(\d+)\s+)?Pid\s+\d+\s+on\s+(\S+)")
 _TEST = re.compile(r"(?<![a-z_])([a-z_]{1,30})_perf(?:_mpi)?\b")
-_SETTING = re.compile(r"NCCL_(ALGO|PROTO|MAX_NCHANNELS) set by environment to ([\w^,:;]{1,200})\.?\s*$")
+_VARIABLE, _VALUE = r"\bNCCL_(ALGO|PROTO|MAX_NCHANNELS|NVLS_ENABLE)", r"([\w^,:;]{1,200})"
+_SETTING = re.compile(rf"{_VARIABLE} set by environment to {_VALUE}\.?\s*$")
+_ASSIGNMENT = re.compile(rf"{_VARIABLE}=['\"]?{_VALUE}")
 _BLOCK = ("time", "algbw", "busbw", "#wrong")
 _OTHER_NAMES = {"cputime": "time", "error": "#wrong"}
 
@@ -70,7 +72,8 @@ class Log:
     algorithm: str | None  # what NCCL_ALGO says of this collective: `tree`, `ring,tree` or `^nvls`
     protocol: str | None
     max_channels: int | None
-    gpu: str | None = None  # the model that its devices are
+    gpu: str | None = None  # the model that its devices are; as the log names it, if it is unknown
+    nvls: bool = True  # False under NCCL_NVLS_ENABLE=0
 
 
 @dataclass
@@ -118,7 +121,7 @@ def read_logs(path: StrPath, ranks: int, kind: Kind | None = None) -> list[Log]:
     settles what these leave open, and passes over other runs; so are tests that are no collective.
     """
     text = read_text(path)
-    lines = [_COLOUR.sub("", line[:_MAX_LINE]) for line in text.split("\n")]
+    lines = [_UNPRINTED.sub("", line[:_MAX_LINE]) for line in text.split("\n")]
     found = _json_runs(text, path) or list(_csv_runs(lines, path)) or _table_runs(lines)
     runs = [run for run in found if run.has_timings]
     if not runs:
@@ -154,9 +157,11 @@ def _table_runs(lines: list[str]) -> Iterator[_Run]:
             unfinished = _read_row(run, unfinished[0], rest[0], unfinished[1])
         else:
             begins = "nThread" in line or "Using devices" in line or "out-of-place" in line or _test(line)
-            if begins and run.has_timings:
+            assigned = _ASSIGNMENT.findall(line.partition("#")[0]) if _is_command(line) else []
+            if (begins or assigned) and run.has_timings:
                 yield run
-                run = _Run(test=None if "nThread" in line or _test(line) else run.test)
+                run = _Run(test=None if assigned or "nThread" in line or _test(line) else run.test)
+            run.settings |= {name: value.lower() for name, value in assigned}
             unfinished = None if "#" in line else unfinished
             _read_heading(run, line)
     yield run
@@ -168,6 +173,11 @@ def _without_message(line: str, hosts: set[str]) -> str:
     word = before.rpartition(" ")[2]
     cut = next((start for start in range(len(word)) if word[start:] in hosts), len(word))
     return before[: len(before) - len(word) + cut]
+
+
+def _is_command(line: str) -> bool:
+    """The command that starts a test, or a line of `env`, of a script or of its trace. Prose is neither."""
+    return bool(_test(line) or re.match(r"[+$\s]*(export |declare -x )?NCCL_\w+=\S+\s*$", line))
 
 
 def _test(line: str) -> str | None:
@@ -193,7 +203,9 @@ def _read_heading(run: _Run, line: str) -> None:
 
 def _gpu(device: str) -> str | None:
     """Older drivers leave the maker's name out."""
-    return gpu_named_in(device) or gpu_named_in("NVIDIA " + device.rpartition("]")[2].strip())
+    name = device.rpartition("]")[2].strip()
+    unknown = re.fullmatch(r"(?:NVIDIA|Tesla|Quadro|AMD Instinct) ([\w -]{0,40}\d[\w -]{0,40})", name)
+    return gpu_named_in(device) or gpu_named_in(f"NVIDIA {name}") or (unknown[1] if unknown else None)
 
 
 def _usual_columns(run: _Run, text: str) -> str:
@@ -237,7 +249,7 @@ def _json_run(document: dict[str, Any]) -> _Run:
     run = _Run(
         test=_test(" ".join(document.get("args", ()))[:_MAX_LINE]),
         launch="graph" if config.get("graph") else "stream",
-        ranks=sum(not device.get("group") for device in devices) or None,
+        ranks=sum(not int(device.get("group") or 0) for device in devices) or None,
         hosts={str(device.get("hostname")) for device in devices},
         gpu=_gpu(str(devices[0].get("device_info"))) if devices else None,
     )
@@ -269,28 +281,31 @@ def _read_row(
 
 
 def _csv_runs(lines: list[str], path: StrPath) -> Iterator[_Run]:
-    """rccl-tests writes one field more than its header names, near the start; so count from the end."""
     runs: dict[tuple[str | None, int | None], _Run] = {}
-    names, delimiter = [], ","
+    names: list[str] = []
+    delimiter = ","
     for number, line in enumerate(lines, 1):
-        if heading := re.search(r"\bsize(?:_bytes)?\W{0,2}?([,;\t]).*\btime(?:_us)?\b", line, re.IGNORECASE):
-            delimiter = heading[1]
-            names = [re.sub(r"_bytes|_us", "", name.lower()) for name in _fields(line, delimiter)]
-        elif len(fields := _fields(line, delimiter) if names else []) >= len(names) > 1:
-            fields = [text.replace(",", ".") for text in fields]
-            cells = dict(zip(names[::-1], fields[::-1], strict=False))
+        mark = max(",;\t", key=line.count)
+        heading = _fields(line, mark) if mark in line and "size" in line.lower() else []
+        heading = [re.sub(r"[\s_(\[]+(b|bytes|us)\W?$", "", name.lower()) for name in heading]
+        if {"size", "time"} <= set(heading):
+            names, delimiter = heading, mark
+        elif names and (cells := _cells(names, _fields(line, delimiter))):
             try:
-                test = fields[names.index("collective")] if "collective" in names else None
+                test = cells["collective"].lower() if "collective" in cells else None
                 ranks = (
-                    int(float(cells["ranks"]) * float(cells.get("gpusperrank", 1)))
-                    if "ranks" in names
+                    _whole(cells["ranks"]) * _whole(cells.get("gpusperrank", "1"))
+                    if "ranks" in cells
                     else None
                 )
-                run = runs.setdefault((test, ranks), _Run(test=test, ranks=ranks))
-                in_place = cells.get("inplace", "0").lower() in ("1", "1.0", "true")
-                size_bytes, time_us = int(float(cells["size"])), float(cells["time"])
-                run.add(size_bytes, in_place, time_us, cells.get("#wrong", ""), cells.get("type", ""))
-            except (ValueError, KeyError, OverflowError) as error:
+                runs.setdefault((test, ranks), _Run(test=test, ranks=ranks)).add(
+                    _whole(cells["size"]),
+                    cells.get("inplace", "0").lower() in ("1", "1.0", "1,0", "true"),
+                    _decimal(cells["time"], delimiter),
+                    cells.get("#wrong", "").replace(",", "."),
+                    cells.get("type", ""),
+                )
+            except (ValueError, OverflowError) as error:
                 raise InputError(
                     f"{path}, line {number}: cannot read this row's size, time and check. Mend or remove it."
                 ) from error
@@ -299,8 +314,33 @@ def _csv_runs(lines: list[str], path: StrPath) -> Iterator[_Run]:
 
 def _fields(line: str, delimiter: str) -> list[str]:
     """Without the empty cells that a spreadsheet adds at the end."""
-    reader = csv.reader([line.replace("\0", "").rstrip(f"{delimiter} ")], delimiter=delimiter)
+    reader = csv.reader([line.rstrip(f"{delimiter} ")], delimiter=delimiter)
     return [text.strip() for text in next(reader, [])]
+
+
+def _cells(names: list[str], fields: list[str]) -> dict[str, str]:
+    """Of a row of results; empty for any other line. rccl-tests leaves its column of nodes unnamed."""
+    if len(fields) >= len(names):
+        cells = dict(zip(names, fields[len(fields) - len(names) :], strict=True))
+        return cells | {name: fields[at] for at, name in enumerate(names) if name == "collective"}
+    cells = dict(zip(names, fields, strict=False))
+    return (
+        cells
+        if "rankspernode" not in names and "time" in cells and cells.get("size", "")[:1].isdigit()
+        else {}
+    )
+
+
+def _whole(cell: str) -> int:
+    """A mark before three digits parts thousands."""
+    is_grouped = re.fullmatch(r"[1-9]\d{0,2}([.,\s]\d{3})+", cell)
+    return int(float(re.sub(r"\D", "", cell) if is_grouped else cell.replace(",", ".")))
+
+
+def _decimal(cell: str, delimiter: str) -> float:
+    """A comma is the decimal mark, unless it parts thousands in a file whose cells it parts too."""
+    is_grouped = delimiter == "," and re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?", cell)
+    return float(cell.replace(",", "" if is_grouped else "."))
 
 
 def _ranks(run: _Run) -> int | None:
@@ -343,6 +383,7 @@ def _log(run: _Run, path: str, ranks: int, wanted: Kind | None) -> Log:
         protocol=_entry(run.settings.get("PROTO", ""), kind),
         max_channels=int(channels) if channels.isdecimal() else None,
         gpu=run.gpu,
+        nvls=run.settings.get("NVLS_ENABLE") != "0",
     )
 
 

@@ -104,6 +104,8 @@ def read_hosts(hosts: Hosts) -> tuple[str, ...]:
         names |= dict.fromkeys(expand_hosts(listed, f"{hosts}, line {number}"))
         if len(names) > MAX_HOSTS:
             raise InputError(f"{hosts}, line {number}: past the limit of {MAX_HOSTS:,} hosts. List fewer.")
+    if not names:
+        raise InputError(f"{hosts} names no host. Write one on each line.")
     return tuple(names)
 
 

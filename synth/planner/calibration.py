@@ -197,6 +197,8 @@ def _sweeps(
     if run.max_channels:
         channels = min(run.max_channels, cluster.constant("nccl.channels"))
         cluster = cluster.with_constants({"nccl.channels": Constant(channels, "assumed")})
+    if not run.nvls:
+        cluster = cluster.with_constants({"nccl.nvls": Constant(0, "assumed")})
     if loaded and (served := _served(*loaded, run)).any():
         target, program = loaded
         yield _sweep(cluster, target.pricer(cluster, program, run.launch), sizes[served], times_us[served])

@@ -95,7 +95,7 @@ def read_sketch_file(path: StrPath) -> tuple[SketchFile, tuple[str, ...]]:
     text = read_text(path, MAX_FILE_BYTES)
     is_json = text.lstrip().startswith("{")
     try:
-        document = msgspec.json.decode(text) if is_json else tomllib.loads(text)
+        document = msgspec.json.decode(text) if is_json else tomllib.loads(text.replace("\u00a0", " "))
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid {'JSON' if is_json else 'TOML'}: {error}. Mend it.") from error
     if not document:

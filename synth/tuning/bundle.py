@@ -24,7 +24,7 @@ from synth.topology.assembly import listed_gpus
 from synth.topology.model import Cluster
 from synth.tuning import contents, folders, scripts
 from synth.tuning.choices import CHOICES_FILE
-from synth.tuning.measured import Run, correction_of, read_runs
+from synth.tuning.measured import Run, correction_of, of_other_gpus, read_runs
 from synth.tuning.tables import Supply
 from synth.tuning.tuner_rows import common_groups, tuner_rows
 from synth.tuning.workers import Workers, connected
@@ -88,7 +88,7 @@ def tune(
     libraries = contents.compile_libraries(runtime)
     with connected(scheduler) as dask, folders.drafting(folder) as draft:
         supply = dataclasses.replace(supply, workers=Workers(executor or dask, progress))
-        warnings = [*model.warnings, *inspect_folder(folder, runtime)]
+        warnings = [*model.warnings, *of_other_gpus(runs, model.gpu.name), *inspect_folder(folder, runtime)]
         tables = contents.loadable(_tables(supply, requests, runs))
         rows, of_plans = contents.add_plans(draft, model, tables, supply.workers)
         plans = [row["file"] for row in rows if row["file"]]

@@ -59,6 +59,15 @@ def read_runs(paths: Iterable[StrPath], ranks: int, kinds: Sequence[Kind]) -> li
     return runs
 
 
+def of_other_gpus(runs: Iterable[Run], gpu: str) -> list[str]:
+    """A warning for each log that lists another model."""
+    others = {run.log.path: run.log.gpu for run in runs if run.log.gpu not in (None, gpu)}
+    return [
+        f"{path} ran on {other} GPUs, but the cluster has {gpu}. Give logs of this cluster."
+        for path, other in others.items()
+    ]
+
+
 def correction_of(predicted: Table, runs: Iterable[Run]) -> Correction:
     """A tuned run timed the table's plans where it has any, and the stock library elsewhere."""
     request, runtime = predicted.request, runtime_for(predicted.request.target)

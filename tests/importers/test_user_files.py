@@ -10,7 +10,7 @@ import synth
 from synth.importers.loading import build
 from synth.importers.logs import read_logs
 from synth.importers.matrices import read_traffic
-from tests.importers.helpers import imported, mutated
+from tests.importers.helpers import DUMP, imported, mutated, smi
 from tests.importers.test_formats import SAVINGS, rate_gbs
 
 FOLDER = Path(__file__).parent / "user-files"
@@ -155,3 +155,121 @@ def test_a_file_as_people_save_it_reads_the_same_and_a_damaged_one_is_read_or_re
     for seed in range(40):
         with suppress(synth.SynthError):
             read(tmp_path, name, mutated(text_of(name), seed))
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        "$ mpirun -x NCCL_ALGO=Tree -np 16 ./build/all_reduce_perf -b 1K",
+        "+ export NCCL_ALGO=allreduce:tree",
+        'declare -x NCCL_ALGO="Tree"',
+    ],
+)
+def test_a_setting_that_only_the_shell_shows_holds_for_the_run_below_it(tmp_path, said):
+    log = text_of("per-iteration-columns.log")
+    prose = "# export NCCL_ALGO=Ring\nNext we might try NCCL_ALGO=Ring\n"
+    logs = read_logs(saved(tmp_path, f"{prose}{log}{said}\n{log}"), 8)
+    assert [each.algorithm for each in logs] == [None, "tree"]
+
+
+def test_a_run_without_the_switch_fits_none_of_its_constants(tmp_path):
+    log = text_of("algo-per-collective.log")
+    log = log.replace("ALGO set by environment to allreduce:tree", "NVLS_ENABLE set by environment to 0.")
+    fitted = synth.calibrate(synth.cluster("ndv5", nodes=2), saved(tmp_path, log)).fitted
+    assert fitted and not any("nvls" in name for name in fitted)
+
+
+def test_a_gpu_that_the_catalogue_lacks_is_another_gpu_too(tmp_path):
+    log = saved(tmp_path, text_of("per-iteration-columns.log").replace("H100 80GB HBM3", "RTX A4000"))
+    bundle = synth.tune("ndv5", "allreduce", target="nccl", measured=log, output=tmp_path / "bundle")
+    for warnings in (synth.calibrate("ndv5", log).warnings, bundle.warnings):
+        assert any("ran on RTX A4000 GPUs" in warning for warning in warnings)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "time,size\n1234.5,65536\n",
+        'Size (B),Time (us),notes\n"65,536","1,234.5"\n',
+        "time_us;size_bytes\n1234,5;65.536\n",
+        "size\ttime\n65 536\t1234.5\n",
+    ],
+)
+def test_a_sheet_of_timings_is_read_by_its_header(tmp_path, text):
+    (log,) = read_logs(saved(tmp_path, text, "allreduce.csv"), 8)
+    assert [(row.size_bytes, row.time_us) for row in log.rows] == [(65536, 1234.5)]
+
+
+@pytest.mark.parametrize("slow", [0, 1])
+def test_a_slow_nic_of_any_host_is_named(tmp_path, slow):
+    cpu = DUMP[DUMP.index("<cpu") : DUMP.index("</system>")]
+    hosts = [
+        cpu.replace('"0x1"', f'"0x{n}"').replace("400000", "100000" if n == slow else "400000")
+        for n in (0, 1)
+    ]
+    description = imported(tmp_path, f"<system>{''.join(hosts)}</system>").description
+    assert description.node.nic_bandwidth == "200 Gb/s"
+    assert any(note.startswith(f"node{slow} ") and "mlx5_0" in note for note in description.assumptions)
+
+
+def test_a_narrow_pcie_link_beside_nvlink_is_named(tmp_path):
+    text = DUMP.replace('device="0x20b0"', 'device="0x20b0" link_speed="16 GT/s" link_width="16"')
+    notes = imported(tmp_path, text.replace('width="16"', 'width="4"', 1)).description.assumptions
+    assert any(note.startswith("gpu1:") and "PCIe" in note for note in notes)
+
+
+@pytest.mark.parametrize("listed", ["", "GPU 0: NVIDIA RTX A6000\n", "GPU 0: NVIDIA GeForce RTX 3090\n"])
+def test_a_bridge_of_four_links_is_a_pcie_cards(tmp_path, listed):
+    matrix = smi(4, lambda a, b: "NV4" if a // 2 == b // 2 else "SYS")
+    cluster = build(imported(tmp_path, listed + matrix).description)
+    assert (cluster.gpu.name, rate_gbs(cluster, 0, 1)) == ("a40", pytest.approx(56.24))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "layer,expert,hits\n0,0,1\n0,1,1\n1,0,4\n1,1,6\n",
+        "model,data,layer,expert,count\nm,d,layer_1,e0,4\nm,d,layer_1,e1,6\nm,d,layer_0,e0,1\n",
+        ",e0,e1\nlayer0,1,1\nlayer1,4,6\n",
+        "Layer 1,4,6\nLayer 2,1,1\n",
+        '{"tokens_per_layer": [[1, 1], [4, 6]]}',
+    ],
+)
+def test_layers_are_never_taken_for_senders(tmp_path, text):
+    with pytest.raises(synth.InputError, match="Give --layer"):
+        read_traffic(saved(tmp_path, text), 2, 64)
+    assert read_traffic(saved(tmp_path, text), 2, 64, layer=1)[0].tolist() == [[2, 3], [2, 3]]
+
+
+def test_a_layer_picks_a_row_of_a_bare_sheet(tmp_path):
+    assert read_traffic(saved(tmp_path, "1,1\n4,6\n"), 2, 64, layer=1)[0].tolist() == [[2, 3], [2, 3]]
+
+
+def test_pairs_may_name_their_ranks_and_end_in_a_total(tmp_path):
+    path = saved(tmp_path, "from,to,sent\ngpu0,gpu1,5\ngpu1,gpu0,7\nTotal,,12\n")
+    assert read_traffic(path, 2, 64)[0].tolist() == [[0, 5], [7, 0]]
+
+
+@pytest.mark.parametrize(
+    ("text", "token_bytes", "remedy"),
+    [
+        ("src,dst,tokens\n0,1,5\n", None, "counts tokens. Give --token-bytes"),
+        ("src,dst,bytes\n0,1,5\n", 64, "counts bytes. Leave out --token-bytes"),
+        ("src,dst,a,b\n0,1,5,6\n1,0,5,6\n", 64, "Name one `count`"),
+        ("src,dst,tokens\n", 64, "has no counts"),
+        ("```json\n[[0, 1], [1, 0]]\n```", 64, "not valid JSON"),
+    ],
+)
+def test_doubtful_counts_are_refused_with_their_cause(tmp_path, text, token_bytes, remedy):
+    with pytest.raises(synth.InputError, match=remedy):
+        read_traffic(saved(tmp_path, text), 2, token_bytes)
+
+
+def test_a_sheet_of_placements_is_read_by_its_header(tmp_path):
+    path = saved(tmp_path, "note,gpu,layer,expert_id\na,0,0,0\nb,1,0,1\nc,1,1,0\nd,0,1,1\n")
+    assert read_traffic([[1, 2], [3, 4]], 2, 64, path, 1)[0].tolist() == [[2, 1], [4, 3]]
+
+
+def test_an_infinite_number_in_json_is_refused(tmp_path):
+    with pytest.raises(synth.InputError, match="broken or unknown JSON"):
+        imported(tmp_path, text_of("amd-json.json").replace('"gpu": 0', '"gpu": Infinity', 1))

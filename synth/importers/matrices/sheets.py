@@ -94,10 +94,10 @@ def read_sheet(text: str, source: str) -> Sheet:
 def counts_in(sheet: Sheet, ranks: int, square: bool) -> list[list[int]]:
     """The numbers without their header, labels and totals. Numbered labels put them in order."""
     rows, columns = list(range(len(sheet.rows))), list(range(len(sheet.rows[0])))
-    if len(rows) > 1 and _is_total(sheet.rows[-1][0]):
+    if len(rows) > 1 and is_total(sheet.rows[-1][0]):
         rows.pop()
     header = sheet.rows[rows.pop(0)] if _is_header(sheet.rows[0], len(rows) > ranks) else []
-    if header and _is_total(header[-1]):
+    if header and is_total(header[-1]):
         columns.pop()
     if not rows:
         raise InputError(f"{sheet.source} has no counts. Write one row of numbers for each rank.")
@@ -140,12 +140,12 @@ def _filled_ends(row: list[str]) -> tuple[int, int]:
     return filled[0], filled[-1]
 
 
-def _is_total(label: str) -> bool:
+def is_total(label: str) -> bool:
     return bool(_TOTAL.fullmatch(label))
 
 
 def _is_header(row: list[str], spare_row: bool) -> bool:
-    names = [cell for cell in row if cell and not _is_total(cell)]
+    names = [cell for cell in row if cell and not is_total(cell)]
     numbered = names[bool(names) and not is_number(names[0]) :]
     titled = bool(_SENDER.fullmatch(row[0]))
     return not any(map(is_number, row)) or (spare_row and (titled or _counts_up(numbered)))

@@ -6,6 +6,7 @@ import io
 import json
 import math
 import os
+import re
 import tokenize
 import warnings
 from typing import Any
@@ -16,7 +17,14 @@ from numpy.typing import ArrayLike
 from synth.arrays import Ints, positions_within
 from synth.errors import InputError
 from synth.files import StrPath, decode_text, read_bytes
-from synth.importers.matrices.layers import BY_LAYER, layer_loads, listed_counts, of_layer
+from synth.importers.matrices.layers import (
+    is_table,
+    key_by_layer,
+    layer_loads,
+    listed_counts,
+    of_layer,
+    placed_experts,
+)
 from synth.importers.matrices.sheets import MAX_COUNT, Sheet, counts_in, is_number, read_sheet, whole_count
 from synth.units import MAX_SIZE_BYTES, counted, parse_size
 
@@ -40,12 +48,17 @@ def read_traffic(
     name, content = _load(matrix, "The matrix")
     if layer is not None and token_bytes is None:
         raise InputError("A layer's loads are counted in tokens. Give --token-bytes too.")
-    if isinstance(content, Sheet):
-        content = listed_counts(content, ranks, layer) or counts_in(content, ranks, token_bytes is None)
-    elif isinstance(content, dict) and (keys := [key for key in BY_LAYER if key in content]):
-        content = layer_loads(f"`{keys[0]}` in {name}", _plain(content[keys[0]]), ranks, layer)
+    if isinstance(content, dict) and (key := key_by_layer(content)):
+        content = layer_loads(f"`{key}` in {name}", _plain(content[key]), ranks, layer)
+    elif isinstance(content, Sheet) and (
+        listed := listed_counts(content, ranks, layer, token_bytes is not None)
+    ):
+        content = listed
     else:
-        content = _only_table(name, content) if isinstance(content, dict) else content
+        if isinstance(content, Sheet):
+            content = counts_in(content, ranks, token_bytes is None)
+        elif isinstance(content, dict):
+            content = _only_table(name, content)
         if layer is not None and (placement is None or _depth(content) > 2):
             rows = of_layer(name, _plain(content), layer)
             content = rows if _depth(rows) > 1 else layer_loads(name, [rows], ranks, 0)
@@ -78,7 +91,7 @@ def _load(table: Table, what: str) -> tuple[str, Any]:
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x80")):
         raise InputError(f"{name} is a workbook, an archive or a pickle. Save it as CSV, TSV, JSON or .npy.")
     text = decode_text(content)
-    if not text.lstrip().startswith(("[", "{")):
+    if not re.search(r'^\s*[\[{]|\n\s*(\[\s*\[|\{\s*")', text[:4096]):
         return name, read_sheet(text, name)
     try:
         return name, json.loads(text)
@@ -103,11 +116,7 @@ def _npy(name: str, content: bytes) -> Any:
 
 
 def _only_table(name: str, document: dict[str, Any]) -> Any:
-    tables = [
-        key
-        for key, value in document.items()
-        if isinstance(value, list) and value and isinstance(value[0], list)
-    ]
+    tables = [key for key, value in document.items() if is_table(value)]
     if "matrix" not in document and len(tables) != 1:
         raise InputError(
             f'{name} has no single table. Write a list of rows, alone or under the key "matrix".'
@@ -150,7 +159,7 @@ def _replicas(placement: Table | None, experts: int, ranks: int, layer: int | No
         return np.arange(experts), np.arange(experts) * ranks // experts
     name, content = _load(placement, "The placement")
     pairs = (
-        _sheet_pairs(content)
+        placed_experts(content, layer) or _sheet_pairs(content)
         if isinstance(content, Sheet)
         else _listed_pairs(name, _plain(content), ranks, layer)
     )

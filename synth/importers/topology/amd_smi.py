@@ -53,7 +53,7 @@ def read_json(text: Text) -> NodeFacts:
     try:
         document = json.JSONDecoder().raw_decode(text.content, start.start() if start else 0)[0]
         cells, sockets = _amd_smi_cells(document) if isinstance(document, list) else _rocm_smi_cells(document)
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise text.error(getattr(error, "lineno", 1), f"broken or unknown JSON. {_RECOPY}") from error
     number_of = {gpu: n for n, gpu in enumerate(sorted({gpu for _, a, b, _ in cells for gpu in (a, b)}))}
     for name, a, b, cell in cells:

@@ -35,6 +35,7 @@ class Model(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     architectures: tuple[str, ...] = ()  # `sm` or `gcn` in NCCL's XML
     cut_lanes: tuple[int, ...] = ()
     uneven_mesh: bool = False  # its boards link some pairs of GPUs better than others
+    bridged: bool = False  # a PCIe card, whose links join one pair
     switched_gpus: int | None = None  # the GPUs of a node, where that sets the model apart
 
 
@@ -78,8 +79,10 @@ def likeliest_gpu(facts: NodeFacts) -> str:
         if not most:
             return (abs(model.pcie_gbs - (facts.pcie_gbs or 31)),)
         return (
+            model.bridged and (is_mesh or switched > 0 or most > model.lanes),
             not (is_uneven and model.uneven_mesh and most <= model.lanes),
             min(abs(count - most) for count in (model.lanes, *model.cut_lanes)),
+            not model.bridged,
             model.switched_gpus not in (None, switched),
             model.switched_gpus != switched,
             (wiring.lane_gbs or 0) > model.lane_gbs,

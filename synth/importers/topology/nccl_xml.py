@@ -19,7 +19,7 @@ from synth.importers.topology.facts import (
     Pair,
     Wiring,
 )
-from synth.importers.topology.text import Text
+from synth.importers.topology.text import Text, some
 
 _Element = etree._Element
 
@@ -50,7 +50,7 @@ def read(text: Text) -> NodeFacts:
     gpus_of_hosts = [(gpus, cpus) for cpus in hosts.values() if (gpus := _gpus(cpus))]
     if not gpus_of_hosts:
         raise text.error(_line(root), "no GPU is listed. Dump the topology with NCCL_TOPO_DUMP_FILE.")
-    gpus, cpus = max(gpus_of_hosts, key=lambda host: (sum(_lanes(host[0])), len(_ports(host[1]))))
+    gpus, cpus = max(gpus_of_hosts, key=lambda host: _merit(host[0], _ports(host[1])))
     for others, _ in gpus_of_hosts:
         if len(others) != len(gpus):
             raise text.error(_line(others[0].pci), "the hosts differ in their GPUs. Dump one of them alone.")
@@ -65,6 +65,11 @@ def read(text: Text) -> NodeFacts:
         assumptions.append("Ranks follow the device numbers (dev), not the ranks of the job that was dumped.")
     for host, (others, their_cpus) in enumerate(gpus_of_hosts):
         assumptions += _differences(host, others, _lanes(gpus), len(ports) - len(_ports(their_cpus)))
+        if their_cpus is not cpus and (slower := _slower(others, _ports(their_cpus), gpus, ports)):
+            assumptions.append(
+                f"node{host} is as fast as the others, though the file shows it slower at {some(slower)}. "
+                "If that is so, add it to [faults]."
+            )
     pci, details = gpus[0].pci, gpus[0].details
     architecture = details.get("gcn", details.get("sm", "")).split(":")[0]
     is_amd = pci.get("vendor") == _AMD or "gcn" in details.attrib or _is_class(pci, "0x0380", "0x1200")
@@ -93,6 +98,11 @@ def _lanes(gpus: list[_Gpu]) -> list[int]:
     return [sum(int(_number(link, "count")) for link in gpu.details.iter("nvlink", "xgmi")) for gpu in gpus]
 
 
+def _merit(gpus: list[_Gpu], ports: dict[str, _Element]) -> tuple[float, ...]:
+    speeds = sum(_number(port, "speed") for port in ports.values())
+    return sum(_lanes(gpus)), len(ports), speeds, sum(_link_rates(gpus, ports).values())
+
+
 def _differences(host: int, gpus: list[_Gpu], usual_lanes: list[int], missing_nics: int) -> list[str]:
     """All nodes are copies of the best one, so what another lacks is a fault."""
     notes = [
@@ -104,6 +114,18 @@ def _differences(host: int, gpus: list[_Gpu], usual_lanes: list[int], missing_ni
     return notes + [f"node{host} has the others' NICs, though the file shows {missing_nics} fewer."] * (
         missing_nics > 0
     )
+
+
+def _slower(
+    gpus: list[_Gpu], ports: dict[str, _Element], usual_gpus: list[_Gpu], usual_ports: dict[str, _Element]
+) -> list[str]:
+    """The GPUs and NICs of a host whose PCIe links or ports fall short of the usual host's."""
+    own, usual = (
+        _link_rates(some_gpus, some_ports)
+        | {name: _number(port, "speed") for name, port in some_ports.items()}
+        for some_gpus, some_ports in ((gpus, ports), (usual_gpus, usual_ports))
+    )
+    return [part for part, rate in own.items() if 0 < rate < usual.get(part, 0)]
 
 
 def _link_rates(gpus: list[_Gpu], ports: dict[str, _Element]) -> dict[str, float]:

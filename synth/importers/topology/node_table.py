@@ -83,6 +83,12 @@ def _inside(
     switches = [NVSWITCH] if wiring.switched else []
     links = scale_up_links(wiring, wiring.lane_gbs or model.lane_gbs, facts.vendor)
     if joins_all(wiring, facts.gpus):
+        rates_gbs = {f"gpu{gpu}": facts.link_gbs.get(f"gpu{gpu}", 0) for gpu in range(facts.gpus)}
+        if narrow := [gpu for gpu, rate_gbs in rates_gbs.items() if 0 < rate_gbs < (facts.pcie_gbs or 0)]:
+            notes.append(
+                f"{some(narrow)}: as fast to its NIC as the others, though the file shows a slower PCIe "
+                "link. Check for a fault."
+            )
         return switches, links
     pcie_gbs = facts.pcie_gbs or model.pcie_gbs
     unstated = " of no stated rate" * bool(facts.link_gbs)
