@@ -7,8 +7,8 @@ from measure import print_table
 
 import synth
 from synth.kinds import Kind
+from synth.planner.bounds import lower_bound
 from synth.report.bandwidth import Chart, bandwidth_picture, table_line
-from synth.solve.bound import bound
 from synth.targets.registry import runtime_for
 from synth.tuning.tables import Supply
 from synth.units import format_size
@@ -19,7 +19,8 @@ CASES = (("ndv4", 2, Kind.ALLREDUCE), ("ndv2", 2, Kind.ALLGATHER))
 def chart_of(node, nodes, kind, effort):
     cluster = synth.cluster(node, nodes=nodes)
     (table,), _ = Supply(cluster).tables(runtime_for("msccl").requests([kind], "float16", effort)[:1])
-    return Chart(cluster, kind, bound(cluster, kind), [table_line(table)], queue_pairs=table.queue_pairs)
+    bound = lower_bound(cluster, kind, "msccl")
+    return Chart(cluster, kind, bound, [table_line(table)], queue_pairs=table.queue_pairs)
 
 
 def title_of(chart):

@@ -64,19 +64,19 @@ def command(
 
 
 def _print(plan: JobPlan) -> None:
-    gain = round(plan.baseline_us / plan.time_us, 2) if plan.baseline_us and plan.time_us else 1
-    verdict = "" if plan.baseline_us is None else f"{gain:.2f}x as fast" if gain > 1 else "nothing to gain"
+    gain = plan.speedup
+    verdict = "" if gain is None else f"{gain:.2f}x as fast" if gain > 1 else "nothing to gain"
     stock = "cannot run" if plan.baseline_us is None else format_time(plan.baseline_us)
     interval = format_interval(plan.time_low_us, plan.time_high_us)
     ranks = counted(plan.ranks, "rank") + (f" ({plan.layout})" if plan.layout else "")
     print_table(
         [
-            ("Stock NCCL", stock, f"of communication in one step on {ranks}, predicted"),
+            (f"Stock {plan.library}", stock, f"of communication in one step on {ranks}, predicted"),
             ("With synth", format_time(plan.time_us), f"{verdict} (80% interval: {interval})".strip()),
             ("Lower bound", format_time(plan.bound_us), ""),
         ]
     )
-    calls = sorted(plan.calls, key=lambda call: -call.count * (call.baseline_us or call.time_us))
+    calls = plan.dearest_calls
     is_traced = any(call.measured_us for call in calls)
     header = (
         "Call",
@@ -84,7 +84,7 @@ def _print(plan: JobPlan) -> None:
         "Count",
         "Groups",
         *["Measured"] * is_traced,
-        "NCCL",
+        plan.library,
         "synth",
         "Gains by",
         "Held back by",
@@ -98,11 +98,6 @@ def _print(plan: JobPlan) -> None:
 
 
 def _row(call: CallPlan, is_traced: bool) -> list[str]:
-    details = {
-        "plan": f"{call.algorithm}, {call.target}",
-        "tuner row": f"{call.nccl_algorithm}, {call.protocol}",
-    }
-    means = [f"{each} ({details[each]})" if each in details else each for each in call.means]
     return [
         call.collective,
         format_size(call.size_bytes),
@@ -111,6 +106,6 @@ def _row(call: CallPlan, is_traced: bool) -> list[str]:
         *[time_cell(call.measured_us)] * is_traced,
         time_cell(call.baseline_us),
         format_time(call.time_us),
-        ", ".join(means) or "-",
+        call.gains_by or "-",
         call.bottleneck,
     ]

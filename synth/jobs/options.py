@@ -18,7 +18,7 @@ from synth.jobs.flows import Flows, planned_flows, stock_flows
 from synth.jobs.groups import Shape, shapes_of, with_stand_ins
 from synth.jobs.sharing import ALONE, Crowding, Load, Traffic
 from synth.kinds import Kind
-from synth.planner.bounds import Bound, hops_us, least_launch_us
+from synth.planner.bounds import Bound
 from synth.planner.planning import plan
 from synth.planner.result import Plan
 from synth.planner.search import Progress
@@ -129,10 +129,8 @@ class Workshop:
             cluster, us_per_byte = shape.cluster, 0.0
             with suppress(InfeasibleError):
                 us_per_byte = bound(cluster, kind)
-            launch_us = min(least_launch_us(cluster, each, "stream") for each in (STOCK, *self.targets))
-            self._bounds[key] = Bound(
-                launch_us, hops_us(cluster, Collective(kind, cluster.ranks)), us_per_byte
-            )
+            stock_bound = Bound.of(cluster, Collective(kind, cluster.ranks), STOCK, "stream", us_per_byte)
+            self._bounds[key] = stock_bound.of_any(cluster, (STOCK, *self.targets))
         return self._bounds[key]
 
 

@@ -63,6 +63,15 @@ class CallPlan:
     """The median in a trace."""
     bottleneck: str
 
+    @property
+    def gains_by(self) -> str:
+        """The `means` in words, with the plan or the tuner row."""
+        details = {
+            PLAN: f"{self.algorithm}, {self.target}",
+            TUNER_ROW: f"{self.nccl_algorithm}, {self.protocol}",
+        }
+        return ", ".join(f"{each} ({details[each]})" if each in details else each for each in self.means)
+
 
 @dataclass(frozen=True)
 class JobPlan:
@@ -73,6 +82,8 @@ class JobPlan:
     layout: str | None
     hosts: tuple[str, ...]
     """In rank order."""
+    library: str
+    """The stock library: NCCL or RCCL."""
     time_us: float
     time_low_us: float
     time_high_us: float
@@ -97,6 +108,18 @@ class JobPlan:
     path: str | None = None
     """Of its bundle."""
 
+    @property
+    def speedup(self) -> float | None:
+        """Over the stock library, to two decimals and at least 1; None where that cannot run."""
+        if self.baseline_us is None:
+            return None
+        return max(round(self.baseline_us / self.time_us, 2), 1.0) if self.time_us else 1.0
+
+    @property
+    def dearest_calls(self) -> list[CallPlan]:
+        """All calls, by the time that they take of a step with the stock library."""
+        return sorted(self.calls, key=lambda call: -call.count * (call.baseline_us or call.time_us))
+
     def to_dict(self) -> dict[str, Any]:
         """What `synth job --json` prints."""
         return asdict(self)
@@ -117,6 +140,7 @@ def job_plan(number: int, given: Fabric, separate: Fabric, final: Fabric) -> Job
         ranks=job.ranks,
         layout=str(job.layout or "") or None,
         hosts=host_names(end.cluster, end.ranks),
+        library=end.cluster.gpu.library,
         time_us=time_us,
         time_low_us=usual_us and time_us * low_us / usual_us,
         time_high_us=usual_us and time_us * high_us / usual_us,
@@ -199,7 +223,7 @@ def _remedies(plan: JobPlan, start: Arrangement, end: Arrangement) -> Iterator[s
     elif action := required_action(end.cluster, end.ranks):
         yield f"The stock library would pair NICs on rails that are not joined, and fail. You must {action}."
     if used := [f"{means}s" for means in (PLAN, TUNER_ROW) if any(means in c.means for c in plan.calls)]:
-        yield f"For the {' and '.join(used)}, start with `synth run DIR`, on the bundle that -o DIR writes."
+        yield f"For the {' and '.join(used)}, write a bundle with `synth job -o DIR`, and `synth run DIR`."
     if plan.baseline_us is None:
         yield "The stock library cannot run all of this job's calls here. The plans relay."
     elif plan.baseline_us <= plan.time_us:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -34,7 +35,11 @@ class Bound:
         """`us_per_byte` is the bandwidth bound. The target `nccl` is the stock library."""
         if not us_per_byte:
             return Bound(0.0, 0.0, 0.0)
-        return Bound(least_launch_us(cluster, target, launch), hops_us(cluster, collective), us_per_byte)
+        return Bound(_launch_us(cluster, target, launch), hops_us(cluster, collective), us_per_byte)
+
+    def of_any(self, cluster: Cluster, targets: Iterable[str], launch: str = "stream") -> Bound:
+        """The same with the quickest launch among these targets."""
+        return replace(self, launch_us=min(_launch_us(cluster, each, launch) for each in targets))
 
     def time_us(self, sizes: ArrayLike) -> Floats:
         bytes_us = self.us_per_byte * np.asarray(sizes, float)
@@ -49,7 +54,7 @@ def lower_bound(cluster: Cluster, kind: Kind, target: str, launch: str = "stream
     return Bound.of(cluster, collective, target, launch, bound(cluster, kind, root))
 
 
-def least_launch_us(cluster: Cluster, target: str, launch: str) -> float:
+def _launch_us(cluster: Cluster, target: str, launch: str) -> float:
     return launch_us(cluster, launch) if target == STOCK else target_for(target).launch_us(cluster, launch)
 
 

@@ -17,10 +17,12 @@ from synth.arrays import Bools, Floats, Ints, runs
 from synth.costmodel.curve import Curve
 from synth.costmodel.stock import stock_curve
 from synth.importers.logs import Log
+from synth.intervals import Spread
 from synth.kinds import Kind
+from synth.planner.bounds import Bound
 from synth.report import drawing
 from synth.report.drawing import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, RED, SKY, label, picture
-from synth.table import MAX_BYTES, MIN_BYTES, Request, Table
+from synth.table import MAX_BYTES, MIN_BYTES, STOCK, Request, Table
 from synth.topology.model import Cluster
 from synth.tuning.crossovers import size_grid
 from synth.units import format_size
@@ -37,6 +39,7 @@ class Line:
     """A plan or a table, at each of `SIZES`."""
 
     name: str
+    target: str
     time_us: Floats
     selected: Bools  # where it runs; elsewhere a plan is drawn faintly
     parts: Sequence[str]  # what runs there
@@ -56,7 +59,7 @@ class Stretch:
 class Chart:
     cluster: Cluster
     kind: Kind
-    bound_us_per_byte: float
+    bound: Bound  # of the stock library and all lines
     lines: Sequence[Line]
     logs: Sequence[Log] = ()
     queue_pairs: int = 1
@@ -64,7 +67,7 @@ class Chart:
 
     @property
     def library(self) -> str:
-        return "RCCL" if self.cluster.gpu.vendor == "amd" else "NCCL"
+        return self.cluster.gpu.library
 
     @cached_property
     def stock(self) -> Curve | None:
@@ -94,6 +97,11 @@ class Chart:
             stretches.append(Stretch(int(SIZES[span.start]), end_bytes, names[span.start], speedup))
         return stretches
 
+    def interval_us(self, target: str, time_us: Floats) -> Floats:
+        """[low or high, size]: what holds 80% of measurements, around times at `SIZES`."""
+        spread = Spread.of(self.cluster.constants, target, self.cluster.ranks, self.cluster.nodes)
+        return np.transpose([spread.around(*each) for each in zip(time_us, SIZES, strict=True)])
+
     def bus_gbs(self, sizes: Ints | Floats, time_us: Floats) -> Floats:
         """As nccl-tests works it out."""
         others = 1 - 1 / self.cluster.ranks
@@ -107,9 +115,9 @@ def measured_points(log: Log) -> Floats:
     return np.array(points, float).reshape(-1, 2).T
 
 
-def plan_line(name: str, curve: Curve, min_bytes: int, max_bytes: int) -> Line:
+def plan_line(name: str, target: str, curve: Curve, min_bytes: int, max_bytes: int) -> Line:
     selected = (min_bytes <= SIZES) & (max_bytes >= SIZES)
-    return Line(name, curve.time_us(SIZES), selected, [name] * len(SIZES))
+    return Line(name, target, curve.time_us(SIZES), selected, [name] * len(SIZES))
 
 
 def table_line(table: Table) -> Line:
@@ -117,16 +125,23 @@ def table_line(table: Table) -> Line:
     planned = np.array([bool(row.schedule) for row in rows])
     time_us = [row.times_us(size)[0] or np.nan for row, size in zip(rows, SIZES.tolist(), strict=True)]
     parts = [", ".join(filter(None, (row.algorithm, row.protocol))) for row in rows]
-    return Line("synth, tuned", np.where(planned, time_us, np.nan), planned, parts)
+    target = table.request.target
+    return Line(f"synth, tuned for {target}", target, np.where(planned, time_us, np.nan), planned, parts)
 
 
 @picture
-def bandwidth_picture(charts: Sequence[Chart], titles: Sequence[str] = (), height: float = 4.4) -> Figure:
+def bandwidth_picture(
+    charts: Sequence[Chart], titles: Sequence[str] = (), height: float = 4.8, one_scale: bool = False
+) -> Figure:
     """The charts side by side."""
     figure = Figure((drawing.WIDTH_INCHES, height))
     panels = figure.subfigures(1, len(charts), squeeze=False)[0]
     for index, (panel, chart) in enumerate(zip(panels, charts, strict=True)):
         _draw(panel, chart, titles[index] if titles else "", octaves_apart=2 * len(charts))
+    for row in zip(*(panel.axes for panel in panels), strict=False) if one_scale else ():
+        most = max(axes.get_ylim()[1] for axes in row)
+        for axes in row:
+            axes.set_ylim(0, most)
     return figure
 
 
@@ -139,7 +154,7 @@ def _draw(panel: SubFigure, chart: Chart, title: str, octaves_apart: int) -> Non
     _draw_predictions(top, ratio, chart)
     _draw_measurements(top, ratio, chart)
     top.set(title=title, ylabel="Bus bandwidth (GB/s)", ylim=(0, 1.08 * top.get_ylim()[1]))
-    top.legend(loc="upper left", bbox_to_anchor=(0, 0.88), frameon=True, edgecolor="none")
+    top.legend(loc="upper left", fontsize=8, frameon=True, edgecolor="none")
     ticks = [1 << power for power in range(10, 35, octaves_apart)]
     ratio.set(xscale="log", xlim=(MIN_BYTES, MAX_BYTES), xlabel="Message size")
     ratio.set_xticks(ticks, [format_size(tick) for tick in ticks])
@@ -148,7 +163,7 @@ def _draw(panel: SubFigure, chart: Chart, title: str, octaves_apart: int) -> Non
         axes.grid(True)
     if chart.stock:
         ratio.set(ylabel=f"Speed-up\nover {chart.library}", ylim=(0, 1.15 * ratio.get_ylim()[1]))
-        ratio.yaxis.set_major_formatter("{x:g}\u00d7")
+        ratio.yaxis.set_major_formatter("{x:g}x")
     _mark_crossovers(top, ratio, chart)
 
 
@@ -157,19 +172,26 @@ def _draw_predictions(top: Axes, ratio: Axes, chart: Chart) -> None:
     for index, line in enumerate(chart.lines):
         name = f"{len(chart.lines)} plans" if many else label(line.name, 36)
         colour, name = _COLOURS[0 if many else index], "" if many and index else f"Predicted: {name}"
-        curves = [(top, chart.bus_gbs(SIZES, line.time_us)), (ratio, chart.stock_us / line.time_us)]
-        for axes, values in curves[: 2 if chart.stock else 1]:
+        times_us = np.vstack([line.time_us, chart.interval_us(line.target, line.time_us)])
+        curves = [(top, chart.bus_gbs(SIZES, times_us)), (ratio, chart.stock_us / times_us)]
+        for axes, (values, *interval) in curves[: 2 if chart.stock else 1]:
+            if not many:
+                _draw_band(axes, np.where(line.selected, interval, np.nan), colour)
             axes.plot(SIZES, values, color=colour, linewidth=1, alpha=0.15 if many else 0.4)
             axes.plot(SIZES, np.where(line.selected, values, np.nan), color=colour, linewidth=2.4, label=name)
             if line.selected.sum() == 1:
                 axes.plot(SIZES[line.selected], values[line.selected], "o", color=colour, markersize=5)
     if chart.stock:
         top.plot(SIZES, chart.bus_gbs(SIZES, chart.stock_us), ORANGE, label=f"Predicted: {chart.library}")
+        _draw_band(top, chart.bus_gbs(SIZES, chart.interval_us(STOCK, chart.stock_us)), ORANGE)
         ratio.axhline(1, color=ORANGE)
-    if chart.bound_us_per_byte:
-        bound_gbs = float(chart.bus_gbs(np.array(1), np.array(chart.bound_us_per_byte)))
-        name = f"Bound: {bound_gbs:.4g} GB/s"
-        top.plot(SIZES[[0, -1]], [bound_gbs] * 2, "--", color=INK, linewidth=1, label=name)
+    if chart.bound.us_per_byte:
+        bound_gbs = chart.bus_gbs(SIZES, chart.bound.time_us(SIZES))
+        top.plot(SIZES, bound_gbs, "--", color=INK, linewidth=1, label=f"Bound: {bound_gbs[-1]:.4g} GB/s")
+
+
+def _draw_band(axes: Axes, ends: Floats, colour: str) -> None:
+    axes.fill_between(SIZES, ends[0], ends[1], color=colour, alpha=0.13, linewidth=0)
 
 
 def _draw_measurements(top: Axes, ratio: Axes, chart: Chart) -> None:

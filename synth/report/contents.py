@@ -4,35 +4,42 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from synth.collective import Collective
 from synth.costmodel.curve import Curve
 from synth.errors import InfeasibleError, InputError, LimitError, SynthError, VerificationError
 from synth.files import StrPath
 from synth.importers.logs import Log, read_logs
+from synth.intervals import Spread
+from synth.jobs.loading import Source
+from synth.jobs.planning import as_given, plan_jobs
+from synth.jobs.result import JobPlan
 from synth.kinds import TUNED_KINDS, Kind
 from synth.planner import planning
+from synth.planner.bounds import Bound
 from synth.planner.search import Progress
-from synth.report.bandwidth import Chart, plan_line, table_line
+from synth.report.bandwidth import Chart, Line, plan_line, table_line
 from synth.solve.bound import bound
-from synth.table import ANY_DTYPE, Request, Table, parse_effort, usual_placement
+from synth.table import ANY_DTYPE, STOCK, Request, Table, parse_effort, usual_placement
 from synth.targets.plan_file import PlanFile
 from synth.targets.registry import LINKS_ONLY, REGISTRY, read_plan, target_for, targets
 from synth.targets.target import Sends, Target
 from synth.topology.model import Cluster
 from synth.tuning.tables import Supply
 from synth.tuning.workers import Workers
-from synth.units import MAX_SIZE_BYTES, parse_size
+from synth.units import MAX_SIZE_BYTES, format_size, parse_size
 
 DEFAULT_BYTES = 16 << 20
 MAX_SWEPT_RANKS = 64  # summed over the sweeps
 MAX_VERIFIED_RANKS = 128
 MAX_SHOWN_PLANS = 6
+STATES = "With its faults", "Healthy"
 
 _PLAN = re.compile(rb"(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*[<{]")
 
@@ -54,29 +61,114 @@ class Subject:
     root: int = 0
     bound_us_per_byte: float | None = None  # known if the plan was made for this report
 
+    @property
+    def time_us(self) -> float:
+        return float(self.curve.time_us(self.size_bytes))
+
+    @property
+    def call(self) -> str:
+        return f"{self.kind} of {format_size(self.size_bytes)}"
+
+    def interval_us(self, cluster: Cluster) -> tuple[float, float]:
+        spread = Spread.of(cluster.constants, self.target.name, cluster.ranks, cluster.nodes)
+        return spread.around(self.time_us, self.size_bytes)
+
 
 @dataclass(frozen=True, eq=False)
 class Contents:
     cluster: Cluster
+    jobs: list[JobPlan]
+    targets: list[str]  # whose plans are shown, or were tried for a job
     charts: list[Chart]
     subjects: list[Subject]
     warnings: list[str]
+    healthy: Contents | None = None  # the same without the cluster's faults, if it has any
+
+    def chart_of(self, kind: Kind) -> Chart | None:
+        return next((chart for chart in self.charts if chart.kind is kind), None)
 
 
 def gather(
     cluster: Cluster,
     files: Sequence[StrPath],
     *,
+    jobs: Sequence[Source] = (),
     collective: str | None,
     size: int | str | None,
     target: str | None,
     effort: str,
     progress: Progress,
 ) -> Contents:
+    """With a job, single collectives are shown only if a file, a collective or a size is given too."""
     kind = None if collective is None else Kind.parse(collective)
     size_bytes, effort = None if size is None else parse_size(size), parse_effort(effort)
-    logs: list[Log] = []
+    if jobs:  # which may set the number of nodes
+        cluster = as_given(cluster, jobs, False, target, effort, progress).jobs[0].cluster
+    own_target = None if target == "auto" else target
+    given, logs = _read_files(cluster, files, kind, own_target, size_bytes, progress)
+    kinds = [*(subject.kind for subject in given), *(log.kind for log in logs)]
+    if not given and (files or kind or size_bytes or not jobs):
+        kinds = [kind, *kinds] if kind else kinds or [Kind.ALLREDUCE, *TUNED_KINDS]
+
+    def contents_of(cluster: Cluster, subjects: list[Subject], logs: list[Log]) -> Contents:
+        warnings: list[str] = []
+        plans, targets = _jobs(cluster, jobs, target, effort, progress)
+        tables: dict[Kind, Table] = {}
+        if kinds and not subjects:
+            name = target_for(own_target, cluster.gpu.vendor).name
+            made = partial(_made, cluster, kinds[0], size_bytes or DEFAULT_BYTES, effort, progress)
+            subjects = [_made_or_schedule(made, name, warnings)]
+            if REGISTRY[name].runtime:
+                supply = Supply(cluster, workers=Workers(progress=progress))
+                tables = _tables(supply, kinds, name, effort, warnings)
+        progress("Finding bounds", None)
+        shown = {*tables, *(each.kind for each in (*subjects, *logs))} - {Kind.ALLTOALLV}
+        charted = [each for each in dict.fromkeys(kinds) if each in shown and cluster.ranks > 1]
+        charts = [_chart(cluster, each, tables.get(each), subjects, logs) for each in charted]
+        targets += [each.target.name for each in subjects] + [t.request.target for t in tables.values()]
+        return Contents(cluster, plans, [*dict.fromkeys(targets)], charts, subjects, warnings)
+
+    found = contents_of(cluster, given, logs)
+    is_on_links = own_target == LINKS_ONLY or any(each.target.name == LINKS_ONLY for each in given)
+    found.warnings.extend(_notes(found, is_on_links))
+    if (healthy := cluster.healthy()) is cluster:
+        return found
+    priced = [replace(each, curve=each.target.price(healthy, each.program)) for each in given]
+    return replace(found, healthy=contents_of(healthy, priced, []))
+
+
+def _notes(found: Contents, is_on_links: bool) -> Iterator[str]:
+    if is_on_links:
+        yield "A schedule is priced on links alone, which flatters it beside the stock library."
+    yield from (f"{each.name} is faulty: {each.faults[0]}" for each in found.subjects if each.faults)
+    if len(found.subjects) > MAX_SHOWN_PLANS:
+        yield f"The charts have all {len(found.subjects)} plans; the first {MAX_SHOWN_PLANS} have sections."
+    if any(each.kind is Kind.ALLTOALLV for each in found.subjects):
+        yield "An uneven all-to-all has no bandwidth chart: its plan serves one traffic matrix."
+    yield from dict.fromkeys(warning for job in found.jobs for warning in job.warnings)
+
+
+def _jobs(
+    cluster: Cluster, jobs: Sequence[Source], target: str | None, effort: str, progress: Progress
+) -> tuple[list[JobPlan], list[str]]:
+    """What `synth job` gives, and the targets that it tries."""
+    if not jobs:
+        return [], []
+    given = as_given(cluster, jobs, False, target, effort, progress)
+    workshop = given.jobs[0].workshop
+    return plan_jobs(given, keep_order=False)[0], [*workshop.targets, *[STOCK] * bool(workshop.tuned_kinds)]
+
+
+def _read_files(
+    cluster: Cluster,
+    files: Sequence[StrPath],
+    kind: Kind | None,
+    target: str | None,
+    size_bytes: int | None,
+    progress: Progress,
+) -> tuple[list[Subject], list[Log]]:
     subjects: list[Subject] = []
+    logs: list[Log] = []
     names = Counter(Path(path).name for path in set(files))
     for path in dict.fromkeys(files):
         progress(f"Reading {path}", None)
@@ -85,39 +177,7 @@ def gather(
             subjects.append(_read(cluster, path, name, target, size_bytes))
         else:
             logs += read_logs(path, cluster.ranks, kind)
-    warnings: list[str] = []
-    if target == LINKS_ONLY or any(each.target.name == LINKS_ONLY for each in subjects):
-        warnings.append("A schedule is priced on links alone, which flatters it beside the stock library.")
-    tables: dict[Kind, Table] = {}
-    kinds = [*(subject.kind for subject in subjects), *(log.kind for log in logs)]
-    if not subjects:
-        target = target_for(target, cluster.gpu.vendor).name
-        first = kind or next(iter(kinds), Kind.ALLREDUCE)
-        made = partial(_made, cluster, first, size_bytes or DEFAULT_BYTES, effort, progress)
-        try:
-            subjects.append(made(target))
-        except LimitError as error:
-            subjects.append(made(LINKS_ONLY))
-            warnings.append(
-                f"No {first} plan fits {target}, so the page has a schedule, priced on links alone. {error}"
-            )
-        wanted = [first, *(kinds if kind or kinds else TUNED_KINDS)]
-        if REGISTRY[target].runtime:
-            tables = _tables(
-                Supply(cluster, workers=Workers(progress=progress)), wanted, target, effort, warnings
-            )
-        kinds = [first, *kinds, *tables]
-    warnings += [f"{each.name} is faulty: {each.faults[0]}" for each in subjects if each.faults]
-    if len(subjects) > MAX_SHOWN_PLANS:
-        warnings.append(
-            f"The charts have all {len(subjects)} plans; the first {MAX_SHOWN_PLANS} have sections."
-        )
-    if Kind.ALLTOALLV in kinds:
-        warnings.append("An uneven all-to-all has no bandwidth chart: its plan serves one traffic matrix.")
-    progress("Finding bounds", None)
-    charted = [each for each in dict.fromkeys(kinds) if each is not Kind.ALLTOALLV and cluster.ranks > 1]
-    charts = [_chart(cluster, each, tables.get(each), subjects, logs) for each in charted]
-    return Contents(cluster, charts, subjects[:MAX_SHOWN_PLANS], warnings)
+    return subjects, logs
 
 
 def _is_plan(path: StrPath) -> bool:
@@ -163,6 +223,14 @@ def _made(
     return Subject(made.algorithm, kind, *sizes, found.curve, *drawn, (), 0, bound_us_per_byte)
 
 
+def _made_or_schedule(made: Callable[[str], Subject], target: str, warnings: list[str]) -> Subject:
+    try:
+        return made(target)
+    except LimitError as error:
+        warnings.append(f"No plan fits {target}, so the page has a schedule, priced on links alone. {error}")
+        return made(LINKS_ONLY)
+
+
 def _tables(
     supply: Supply, kinds: Sequence[Kind], target: str, effort: str, warnings: list[str]
 ) -> dict[Kind, Table]:
@@ -195,8 +263,14 @@ def _chart(
     measured = [log for log in logs if log.kind is kind]
     root = own[0].root if own else 0
     known = own[0].bound_us_per_byte if own else None
-    bound_us_per_byte = bound(cluster, kind, root) if known is None else known
-    if table:
-        return Chart(cluster, kind, bound_us_per_byte, [table_line(table)], measured, table.queue_pairs)
-    lines = [plan_line(each.name, each.curve, each.min_bytes, each.max_bytes) for each in own]
-    return Chart(cluster, kind, bound_us_per_byte, lines, measured, root=root)
+    us_per_byte = bound(cluster, kind, root) if known is None else known
+    lines = [table_line(table)] if table else [_line(each) for each in own]
+    least = Bound.of(cluster, Collective(kind, cluster.ranks, root=root), STOCK, "stream", us_per_byte)
+    least = least.of_any(cluster, [STOCK, *(line.target for line in lines)])
+    return Chart(cluster, kind, least, lines, measured, table.queue_pairs if table else 1, root)
+
+
+def _line(plan: Subject) -> Line:
+    """A faulty plan should run at no size."""
+    max_bytes = 0 if plan.faults else plan.max_bytes
+    return plan_line(plan.name, plan.target.name, plan.curve, plan.min_bytes, max_bytes)

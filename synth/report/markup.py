@@ -17,17 +17,20 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #1f2328; background: #fff; m
 h1 { margin-bottom: .2rem }
 h2 { margin-top: 2.5rem; padding-bottom: .2rem; border-bottom: 1px solid #d0d7de }
 h3 { margin: 1.8rem 0 .4rem }
+header { margin: 1rem 0; padding: .1rem 1rem; background: #f0f6fc; border-left: 4px solid #0b63b6 }
+header strong { font-size: 1.15rem }
 nav a { margin-right: 1.2rem; color: #0b63b6; display: inline-block }
 aside { margin: 1rem 0; padding: .1rem 1rem; background: #fff8e5; border-left: 4px solid #d9820a }
-figure, div { margin: .8rem 0; overflow-x: auto }
-figure { break-inside: avoid }
+div { margin: .8rem 0; overflow-x: auto }
+figure { margin: .8rem 0; break-inside: avoid }
 svg { width: 100%; min-width: 40rem; height: auto }
 figcaption, caption, footer { color: #59636e; font-size: .87rem }
 caption { caption-side: bottom; text-align: left }
 footer { margin-top: 3rem }
-table { border-collapse: collapse; font-size: .9rem; font-variant-numeric: tabular-nums }
+table { border-collapse: collapse; font-size: .9rem; font-variant-numeric: tabular-nums;
+        width: max-content; max-width: max(100%, 46rem) }
 th, td { padding: .2rem 1.6rem .2rem 0; text-align: left; vertical-align: top; min-width: 4rem;
-         border-bottom: 1px solid #e4e8ec }
+         border-bottom: 1px solid #d8dee4; overflow-wrap: normal }
 """
 
 
@@ -49,7 +52,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], most: int = M
 
 
 def figure(svg: str, caption: str) -> Html:
-    return tag("figure", Html(svg), tag("figcaption", caption))
+    return tag("figure", tag("div", Html(svg)), tag("figcaption", caption))
 
 
 def document(title: str, *body: Html) -> str:

@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from synth.errors import InputError, VerificationError
 from synth.files import StrPath, require_writable, write_text
+from synth.jobs.loading import Source
 from synth.planner.search import Progress
 from synth.report.bandwidth import Chart, bandwidth_picture, measured_points
-from synth.report.contents import Contents, Subject, gather
-from synth.report.heat_maps import links_picture, stages_picture
+from synth.report.contents import MAX_SHOWN_PLANS, STATES, Contents, gather
+from synth.report.jobs import job_section
 from synth.report.markup import Html, document, figure, table, tag
-from synth.report.timeline import MAX_SIMULATED_TRANSFERS, timeline_picture
-from synth.report.traffic import Traffic, traffic_of
+from synth.report.plans import plan_section
+from synth.report.verdict import headline, verdict_section
 from synth.report.wiring import network_picture, node_picture
 from synth.topology.model import Cluster
 from synth.topology.summary import summarize
-from synth.units import format_size, format_time
+from synth.units import counted, format_size
 from synth.version import __version__
 
 
@@ -26,6 +26,9 @@ class Report:
     """What `synth report --json` prints."""
 
     path: str
+    verdict: str
+    targets: list[str]
+    jobs: list[str]
     collectives: list[str]  # those with a chart
     plans: list[str]  # those that are drawn
     measured_points: int
@@ -37,6 +40,7 @@ def write_report(
     files: Sequence[StrPath],
     path: StrPath,
     *,
+    jobs: Sequence[Source] = (),
     collective: str | None = None,
     size: int | str | None = None,
     target: str | None = None,
@@ -46,28 +50,54 @@ def write_report(
     """Write the page, whole or not at all. The arguments are those of `synth report`."""
     require_writable(path)
     contents = gather(
-        cluster, files, collective=collective, size=size, target=target, effort=effort, progress=progress
+        cluster,
+        files,
+        jobs=jobs,
+        collective=collective,
+        size=size,
+        target=target,
+        effort=effort,
+        progress=progress,
     )
-    warnings = list(contents.warnings)
-    progress("Drawing the cluster", None)
-    sections = [("Cluster", list(_cluster(cluster)))]
+    warnings, subjects = list(contents.warnings), contents.subjects[:MAX_SHOWN_PLANS]
+    progress("Drawing", None)
+    healthy = contents.healthy
+    sections = [
+        (f"Job: {job.name}", list(job_section(job, healthy.jobs[number] if healthy else None)))
+        for number, job in enumerate(contents.jobs)
+    ]
     if contents.charts:
-        sections.append(("Bandwidth", [part for chart in contents.charts for part in _bandwidth(chart)]))
-    for subject in contents.subjects:
+        pairs = ((chart, healthy.chart_of(chart.kind) if healthy else None) for chart in contents.charts)
+        sections.append(("Bandwidth", [part for pair in pairs for part in _bandwidth(*pair)]))
+    sections.append(("Cluster", list(_cluster(contents.cluster))))
+    for subject in subjects:
         progress(f"Drawing {subject.name}", None)
-        sections.append((f"Plan: {subject.name}", list(_plan(contents, subject, warnings))))
+        sections.append((f"Plan: {subject.name}", list(plan_section(contents, subject, warnings))))
     points = sum(len(measured_points(log)[0]) for chart in contents.charts for log in chart.logs)
-    write_text(path, _page(cluster, sections, points, warnings))
-    kinds, plans = [chart.kind.value for chart in contents.charts], [each.name for each in contents.subjects]
-    return Report(str(path), kinds, plans, points, warnings)
+    write_text(path, _page(contents, sections, points, warnings))
+    return Report(
+        path=str(path),
+        verdict=headline(contents),
+        targets=contents.targets,
+        jobs=[job.name for job in contents.jobs],
+        collectives=[chart.kind.value for chart in contents.charts],
+        plans=[subject.name for subject in subjects],
+        measured_points=points,
+        warnings=warnings,
+    )
 
 
-def _page(cluster: Cluster, sections: list[tuple[str, list[Html]]], points: int, warnings: list[str]) -> str:
-    measured = "Only the marks labelled Measured come from runs." if points else "Nothing here is measured."
+def _page(
+    contents: Contents, sections: list[tuple[str, list[Html]]], points: int, warnings: list[str]
+) -> str:
+    is_measured = points or any(call.measured_us for job in contents.jobs for call in job.calls)
+    measured = "What is labelled Measured comes from runs." if is_measured else "Nothing here is measured."
+    targets = f"Target{'s' * (len(contents.targets) > 1)}: {', '.join(contents.targets) or 'none'}. "
     return document(
-        f"{cluster.name}: synth report",
-        tag("h1", cluster.name),
-        tag("p", f"Times, bandwidths and loads on this page are predicted by synth's cost model. {measured}"),
+        f"{contents.cluster.name}: synth report",
+        tag("h1", contents.cluster.name),
+        tag("header", *verdict_section(contents)),
+        tag("p", f"{targets}Times, bandwidths and loads are predicted by synth's cost model. {measured}"),
         tag("nav", *(tag("a", title, href=f"#part{index}") for index, (title, _) in enumerate(sections))),
         *[tag("aside", *(tag("p", note) for note in warnings))] * bool(warnings),
         *(
@@ -80,11 +110,11 @@ def _page(cluster: Cluster, sections: list[tuple[str, list[Html]]], points: int,
 
 def _cluster(cluster: Cluster) -> Iterator[Html]:
     facts = summarize(cluster)
-    sentence = f"{_count(cluster.ranks, facts['gpu'].upper() + ' GPU')} in {_count(cluster.nodes, 'node')}."
+    sentence = f"{counted(cluster.ranks, facts['gpu'].upper() + ' GPU')} in {counted(cluster.nodes, 'node')}."
     if facts["fabric"]:
         sentence += " The fabric is {fabric}, over {network}, with {routing} routing.".format(**facts)
     for level in (level for level in facts["levels"] if level["name"] == "domain"):
-        sentence += f" The nodes form {_count(level['groups'], 'scale-up domain')}."
+        sentence += f" The nodes form {counted(level['groups'], 'scale-up domain')}."
     yield tag("p", sentence)
     yield figure(node_picture(cluster), "A wider line is a faster link.")
     if cluster.machine.network:
@@ -95,114 +125,26 @@ def _cluster(cluster: Cluster) -> Iterator[Html]:
     yield table(("Assumed",), ([assumption] for assumption in facts["assumptions"]))
 
 
-def _bandwidth(chart: Chart) -> Iterator[Html]:
+def _bandwidth(chart: Chart, healthy: Chart | None) -> Iterator[Html]:
     caption = (
-        "A plan's line is bold where it runs, and dotted lines are crossovers. The bound holds for "
-        "point-to-point plans: a library that sums or copies in the switch can pass it."
+        "A plan's line is bold where it runs, and dotted lines are crossovers. A band holds 80% of "
+        "measurements at a site that the model has not seen. The bound counts a launch, and the unavoidable "
+        "hops or bytes."
     )
     if not chart.stock:
         caption += f" {chart.library} cannot run this collective here."
     if dropped := sum(log.dropped for log in chart.logs):
-        caption += f" Left out: {_count(dropped, 'timing')} that failed the test's check."
+        caption += f" Left out: {counted(dropped, 'timing')} that failed the test's check."
     yield tag("h3", chart.kind)
-    yield figure(bandwidth_picture([chart]), caption)
+    charts, titles = ([chart, healthy], STATES) if healthy else ([chart], ())
+    yield figure(bandwidth_picture(charts, titles, one_scale=True), caption)
     rows = (
         (
             format_size(each.min_bytes),
             format_size(each.end_bytes),
             each.name,
-            f"up to {each.speedup:.2f}\u00d7" if each.speedup else "",
+            f"up to {each.speedup:.2f}x" if each.speedup else "",
         )
         for each in (chart.stretches if chart.lines else ())
     )
     yield table(("From", "To", "Predicted quickest", f"Speed-up over {chart.library}"), rows)
-
-
-def _plan(contents: Contents, subject: Subject, warnings: list[str]) -> Iterator[Html]:
-    cluster, size_bytes = contents.cluster, subject.size_bytes
-    time_us, traffic = (
-        float(subject.curve.time_us(size_bytes)),
-        traffic_of(cluster, subject.sends(), size_bytes),
-    )
-    yield table((), _facts(contents, subject, time_us))
-    if not traffic.phases:
-        yield tag("p", "This plan sends nothing between ranks.")
-        return
-    yield from _stages(cluster, traffic)
-    yield from _timeline(cluster, subject, warnings)
-    yield tag("h3", "Link load")
-    busiest = int(traffic.link_us.argmax())
-    yield figure(
-        links_picture(cluster, traffic.link_us / time_us),
-        f"The busiest link is {cluster.link_name(busiest)}: its bytes need a predicted "
-        f"{format_time(traffic.link_us[busiest])} of the {format_time(time_us)}. A cell shows the busier "
-        "direction, and the busiest link if it holds several. A cross is a dead link.",
-    )
-
-
-def _facts(contents: Contents, subject: Subject, time_us: float) -> Iterator[tuple[str, str]]:
-    size_bytes, curve = subject.size_bytes, subject.curve
-    is_selected = subject.min_bytes <= size_bytes <= subject.max_bytes
-    yield (
-        "Call",
-        f"{subject.kind} of {format_size(size_bytes)}" + ", outside the plan's range" * (not is_selected),
-    )
-    if summary := subject.target.describe(subject.program).summary:
-        yield "Program", summary
-    yield "Predicted time", f"{format_time(time_us)}, held back by {curve.bottleneck(size_bytes)}"
-    for chart in (chart for chart in contents.charts if chart.kind is subject.kind):
-        if chart.stock:
-            yield f"Predicted for {chart.library}", format_time(float(chart.stock.time_us(size_bytes)))
-        yield "Bound", format_time(chart.bound_us_per_byte * size_bytes)
-    if curve.assumed:
-        yield "Assumed constants", ", ".join(curve.assumed)
-    if subject.faults is None:
-        yield "Verified", "not by this report, at this scale: use synth verify"
-    else:
-        yield "Verified", f"no, it is faulty: {subject.faults[0]}" if subject.faults else "yes"
-
-
-def _stages(cluster: Cluster, traffic: Traffic) -> Iterator[Html]:
-    per_cell = traffic.ranks_per_cell
-    cells = f", summed over {per_cell} by {per_cell} ranks" * (per_cell > 1)
-    yield tag("h3", "Stage by stage")
-    yield figure(
-        stages_picture(traffic, cluster.ranks),
-        f"Bytes from sender to receiver{cells}. Stages are no barriers: they overlap in time.",
-    )
-    rows = (
-        (
-            phase.stages,
-            phase.action,
-            phase.peers,
-            format_size(phase.sent_bytes),
-            f"{format_time(phase.busiest_us)} on {cluster.link_name(phase.busiest_link)}",
-        )
-        for phase in traffic.phases
-    )
-    yield table(("Stage", "What", "Most peers", "Most a rank sends", "Busiest link, predicted"), rows)
-
-
-def _timeline(cluster: Cluster, subject: Subject, warnings: list[str]) -> Iterator[Html]:
-    try:
-        spans = subject.target.timeline(cluster, subject.program, subject.size_bytes, MAX_SIMULATED_TRANSFERS)
-    except (InputError, VerificationError) as error:
-        warnings.append(f"{subject.name} has no timeline. {error}")
-        return
-    caption = f"Rank {spans.rank} ({cluster.rank_name(spans.rank)}), which ends last. "
-    if spans.simulated:
-        caption += f"Gaps are waits. The simulator predicts {format_time(float(spans.end_us.max()))}."
-    else:
-        part = f" in the first of {spans.iterations:,} iterations" * (spans.iterations > 1)
-        what = f"only when sends are on the wire{part}, by the cost model's formula"
-        caption += f"This shows {what}."
-        warnings.append(
-            f"{subject.name} is not simulated, because it makes over {MAX_SIMULATED_TRANSFERS:,} transfers. "
-            f"Its timeline shows {what}."
-        )
-    yield tag("h3", "Thread blocks")
-    yield figure(timeline_picture(spans), caption)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -20,6 +20,7 @@ MAX_DRAWN_PARTS = 1024
 
 _KIND_COLOURS = {LinkKind.NVLINK: GREEN, LinkKind.XGMI: GREEN, LinkKind.PCIE: PURPLE, LinkKind.NETWORK: GREY}
 _MAX_NAMED = 48
+_MAX_BOXES_IN_ROW = 16
 _MAX_VECTOR_LINES = 400
 
 
@@ -32,11 +33,17 @@ def node_picture(cluster: Cluster) -> Figure:
     cables, size = node.cables, len(node.names)
     unwired = np.flatnonzero((node.rail_of_gpu >= 0) & ~node.is_wired)
     to_nic = np.array([unwired, node.gpus + node.rail_of_gpu[unwired]])
-    places = _placed(size, np.array([cables.a, cables.b]), to_nic)
-    figure = Figure((WIDTH_INCHES, 3.8 if size <= 20 else 5.5))
+    ends = np.array([cables.a, cables.b])
+    in_row = size <= MAX_DRAWN_PARTS and (node.gpus <= 8 or bool(node.relays.any()))
+    if in_row:
+        places = _in_row(size, node.gpus, ends, cables.kind <= LinkKind.XGMI, to_nic)
+    else:
+        places = _placed(size, ends, to_nic)
+    has_boxes = node.gpus <= _MAX_BOXES_IN_ROW if in_row else size <= _MAX_NAMED
+    figure = Figure((WIDTH_INCHES, 3.2 if in_row else 3.8 if size <= 20 else 5.5))
     axes = figure.subplots()
     _draw_lines(axes, places[to_nic.T], "GPU to its NIC", color=GREY, linestyle=":", linewidth=1)
-    _draw_cables(axes, places[np.transpose([cables.a, cables.b])], cables, machine.node.cables.gbs)
+    _draw_cables(axes, _arched(places[ends.T]) if in_row else places[ends.T], cables, machine.node.cables.gbs)
     part = np.arange(size)
     has_rank = np.isin(host * size + part, machine.vertex_of_rank)
     sorts = (
@@ -47,10 +54,12 @@ def node_picture(cluster: Cluster) -> Figure:
     )
     for name, chosen, colour in sorts:
         _draw_dots(axes, places[chosen], name, colour, 7 if size <= 128 else 3)
-        for vertex in np.flatnonzero(chosen) if size <= _MAX_NAMED else ():
+        for vertex in np.flatnonzero(chosen) if has_boxes else ():
             x, y = places[vertex]
             box = {"boxstyle": "round", "facecolor": "white", "edgecolor": colour, "linewidth": 1.3}
             axes.text(x, y, label(node.names[vertex], 14), ha="center", va="center", bbox=box, size=8)
+    if in_row and not has_boxes:
+        _name_layers(axes, places, node.names)
     title = f"Inside {label(machine.hosts[host])}" if len(machine.hosts) > 1 else ""
     return _finished(figure, axes, title + f" (only {MAX_DRAWN_PARTS:,} parts)" * (size > MAX_DRAWN_PARTS))
 
@@ -75,10 +84,16 @@ def network_picture(cluster: Cluster) -> Figure:
     _draw_dots(axes, places[(dot < hosts) & ~has_ranks], "node without ranks", GREY, dot_size)
     _draw_dots(axes, places[list(machine.damaged)], "fault inside", RED, dot_size)
     _draw_dots(axes, places[hosts:], "switch", INK, 8 if len(names) - hosts <= 64 else 3)
-    for height in range(int(np.nanmax(places[:, 1])) + 1):
-        layer = np.flatnonzero(places[:, 1] == height)
-        _name_layer(axes, places, layer[np.argsort(places[layer, 0])], names)
+    _name_layers(axes, places, names)
     return _finished(figure, axes, "The network")
+
+
+def _in_row(size: int, gpus: int, links: Ints, is_scale_up: Bools, to_nic: Ints) -> Floats:
+    """The GPUs from left to right, with what joins them above and the way to the NICs below."""
+    is_above = is_scale_up | ~is_scale_up.any()
+    above = _layered(size, gpus, links[:, is_above])
+    below = _layered(size, gpus, np.hstack([links[:, ~is_above], to_nic])) * [1, -1]
+    return np.where(np.isnan(above[:, 1:]), below, above)
 
 
 def _placed(size: int, links: Ints, to_nic: Ints) -> Floats:
@@ -108,7 +123,7 @@ def _layered(size: int, hosts: int, ends: Ints) -> Floats:
 
 def _arched(lines: Floats) -> Floats:
     """A link within a layer arches over the switches between its ends."""
-    way = np.linspace(0, 1, 13)
+    way = np.linspace(0, 1, 25)
     points = lines[:, :1] + way[:, None] * (lines[:, 1:] - lines[:, :1])
     width, rise = abs(lines[:, 1] - lines[:, 0]).T
     points[:, :, 1] += np.outer(np.sqrt(width) * (rise == 0), 3 * way * (1 - way))
@@ -139,13 +154,17 @@ def _draw_dots(axes: Axes, places: Floats, name: str, colour: str, size: float) 
         axes.plot(*places.T, "s", color=colour, markersize=size, label=name, rasterized=len(places) > 1024)
 
 
-def _name_layer(axes: Axes, places: Floats, layer: Ints, names: Sequence[str]) -> None:
+def _name_layers(axes: Axes, places: Floats, names: Sequence[str]) -> None:
     """As many names as have room."""
-    room = 100 // (3 + max(len(label(names[dot], 20)) for dot in layer))
     box = {"facecolor": "white", "edgecolor": "none", "alpha": 0.85, "pad": 1}
-    for dot in layer[:: -(-len(layer) // room)]:
-        offset, name = (0, 9 if places[dot, 1] else -15), label(names[dot], 20)
-        axes.annotate(name, places[dot], offset, textcoords="offset points", ha="center", size=8, bbox=box)
+    for height in np.unique(places[~np.isnan(places[:, 1]), 1]):
+        layer = np.flatnonzero(places[:, 1] == height)
+        room = 100 // (3 + max(len(label(names[dot], 20)) for dot in layer))
+        for dot in layer[np.argsort(places[layer, 0])][:: -(-len(layer) // room)]:
+            offset, name = (0, 9 if height > 0 else -15), label(names[dot], 20)
+            axes.annotate(
+                name, places[dot], offset, textcoords="offset points", ha="center", size=8, bbox=box
+            )
 
 
 def _finished(figure: Figure, axes: Axes, title: str) -> Figure:

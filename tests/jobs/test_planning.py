@@ -211,7 +211,7 @@ def test_the_answer_starts_with_three_lines(run, tmp_path):
         (["missing.toml"], "Cannot read missing.toml"),
         (["0.toml", "--nodes", 2], "has 32 ranks, but ndv5 has 16"),
         (["0.toml", "--nodes", 4, "--hosts", "node[0-2]"], "do not divide"),
-        (["0.toml", "1.toml", "--nodes", 8, "--hosts", "node[0-3]"], "2 jobs, but 1 host lists"),
+        (["0.toml", "1.toml", "--nodes", 8, "--hosts", "node[0-3]"], "1 host list to 2 jobs"),
         (["0.toml", "1.toml", "--nodes", 8, "--hosts", "node[0-3]", "--hosts", "node[3-6]"], "both run on"),
         (["0.toml", "--hints", "h.json"], "pinned"),
         (["0.toml", "--tp", 0], "not positive"),

@@ -18,7 +18,7 @@ FLAGS = (
 
 # The page may run no script, so a second one looks at it through a frame.
 INSPECTOR = """
-<iframe src="report.html" width="1100" height="800" onload="inspect(this.contentDocument)"></iframe>
+<iframe src="report.html" width="WIDTH" height="800" onload="inspect(this.contentDocument)"></iframe>
 <script>
 function inspect(page) {
   const all = selector => [...page.querySelectorAll(selector)];
@@ -46,16 +46,19 @@ def test_the_page_lays_out_in_chromium(run, tmp_path):
     synth.plan(cluster, "allreduce", "64K", effort="low").write(plan)
     log.write_text(allreduce_log({1024: 30, 1 << 20: 90}))
     report(run, tmp_path, cluster, plan, log)
-    (tmp_path / "inspector.html").write_text(INSPECTOR)
+    for width, least_width in ((1100, 900), (360, 600)):  # on a phone, each picture scrolls by itself
+        seen = inspected(tmp_path, width)
+        pictures = seen.pop("pictures")
+        assert len(pictures) == 6
+        assert all(width > least_width and 120 < height < 1200 for width, height in pictures)
+        assert seen == {"heading": name, "cut": [], "overflow": 0, "fetched": 0, "foreign": 0, "broken": 0}
 
+
+def inspected(tmp_path, width):
+    (tmp_path / "inspector.html").write_text(INSPECTOR.replace("WIDTH", str(width)))
     as_root = ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
     command = [BROWSER, *FLAGS.split(), *as_root, f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom"]
     command.append((tmp_path / "inspector.html").as_uri())
-    seen = json.loads(
+    return json.loads(
         Page(subprocess.run(command, capture_output=True, text=True, timeout=180).stdout).texts[-1]
     )
-
-    pictures = seen.pop("pictures")
-    assert len(pictures) == 6
-    assert all(width > 900 and 150 < height < 1200 for width, height in pictures)
-    assert seen == {"heading": name, "cut": [], "overflow": 0, "fetched": 0, "foreign": 0, "broken": 0}

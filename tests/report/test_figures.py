@@ -8,6 +8,7 @@ from synth.costmodel.curve import Curve, Term
 from synth.costmodel.links import busiest_link
 from synth.files import data_folder
 from synth.kinds import Kind
+from synth.planner.bounds import Bound
 from synth.report.bandwidth import Chart, plan_line
 from synth.report.heat_maps import links_picture, stages_picture
 from synth.report.traffic import MAX_PHASES, traffic_of
@@ -69,8 +70,8 @@ def test_many_like_stages_become_one_phase():
 
 
 def test_the_crossover_is_where_the_curves_meet():
-    line = plan_line("quick to start", Curve(0.1, (Term.line("link", 0, 1e-4),)), 0, 1 << 40)
-    chart = Chart(synth.cluster("ndv4"), Kind.ALLREDUCE, 1e-6, [line])
+    line = plan_line("quick to start", "msccl", Curve(0.1, (Term.line("link", 0, 1e-4),)), 0, 1 << 40)
+    chart = Chart(synth.cluster("ndv4"), Kind.ALLREDUCE, Bound(0, 0, 1e-6), [line])
     ours, theirs = chart.stretches
     assert (ours.name, ours.min_bytes, theirs.name, theirs.speedup) == ("quick to start", 1024, "NCCL", None)
     assert ours.end_bytes * 1e-4 == pytest.approx(chart.stock.time_us(theirs.min_bytes), rel=0.07)
@@ -84,6 +85,17 @@ def test_the_formula_draws_the_sends_that_the_simulator_would():
     assert (simulated.simulated, walked.simulated) == (True, False)
     assert len(walked.block) == np.isin(simulated.activity, (0, 2)).sum()
     assert walked.end_us.max() == pytest.approx(simulated.end_us.max(), rel=0.2)
+
+
+@pytest.mark.parametrize("name", ["ndv4", "dgx1", "dgx2", "ndv2", "mi300x", "l40s"])
+def test_the_gpus_of_a_node_stand_in_order(name):
+    cluster = synth.cluster(name, nodes=2)
+    places = {
+        text.get_text(): text.get_position() for text in node_picture.__wrapped__(cluster).axes[0].texts
+    }
+    across, up = np.transpose([places[f"gpu{gpu}"] for gpu in range(cluster.ranks // 2)])
+    assert np.all(np.diff(across) > 0) and not up.any()
+    assert len(set(places.values())) == len(places)
 
 
 @pytest.mark.filterwarnings("error")
