@@ -24,9 +24,18 @@ COMMANDS = [
     "lookup ndv4 allreduce --nodes 2 --size 1MB",
     "tune ring:2 allgather --effort low -o {folder}/bundle",
     "frontier ring:4 allgather",
+    "calibrate ndv4 {folder}/allreduce.log -o {folder}/fitted.toml",
+    "compare ring:2 ring:4 --mix allgather:1MB --effort low",
+    "place ndv4 --nodes 2 --tp 8",
+    "probe plan ndv4 --nodes 2",
+    "probe judge ndv4 {stored}/probes-1.csv --nodes 2",
+    "report ring:2 --collective allgather --effort low -o {folder}/report.html",
+    "topology import {folder}/topology.conf --like ndv4 -o {folder}/imported.toml",
     "topology list",
     "topology show ndv4 --nodes 2",
 ]
+KEYED_BY_DATA = "env", "fitted", "faults"
+CLUSTER_ATTRIBUTES = "name", "ranks", "nodes", "nics", "gpus_per_node", "hosts", "assumptions", "ideal"
 
 
 def options(command, path):
@@ -34,6 +43,9 @@ def options(command, path):
     for parameter in command.params:
         if isinstance(parameter, click.Option):
             yield from (f"{path} {name}" for name in (*parameter.opts, *parameter.secondary_opts))
+            yield from (
+                f"{path} {parameter.opts[-1]} {each}" for each in getattr(parameter.type, "choices", ())
+            )
     for name in command.list_commands(None) if isinstance(command, click.Group) else ():
         yield from options(command.get_command(None, name), f"{path} {name}")
 
@@ -57,7 +69,7 @@ def keys(document, path, depth=2):
     elif isinstance(document, dict) and depth:
         for key, value in document.items():
             yield f"{path}.{key}"
-            yield from keys(value, f"{path}.{key}", (depth - 1) * (key != "env"))  # its variables are data
+            yield from keys(value, f"{path}.{key}", (depth - 1) * (key not in KEYED_BY_DATA))
 
 
 def interface(folder):
@@ -65,6 +77,16 @@ def interface(folder):
     for module in (synth, synth.dsl, synth.torch):
         for name in module.__all__:
             found.update(names(getattr(module, name), f"{module.__name__}.{name}"))
+    found.update(
+        f"synth.Cluster.{name}" for name in CLUSTER_ATTRIBUTES if hasattr(synth.cluster("ndv4"), name)
+    )
+    rows = (
+        f"{4**n} {4**n // 4} float sum -1" + f" {20 + 4**n / 1e5:.2f} 1.00 1.00 0" * 2 for n in range(5, 15)
+    )
+    (folder / "allreduce.log").write_text(
+        "\n".join(["# Collective test starting: all_reduce_perf", *rows, ""])
+    )
+    (folder / "topology.conf").write_text("SwitchName=leaf0 Nodes=gpu[1-2]\n")
     (folder / "matrix.csv").write_text("0,9,9,9\n" * 4)
     for command in COMMANDS:
         words = [word.format(folder=folder, stored=STORED) for word in command.split()]
@@ -76,4 +98,5 @@ def interface(folder):
 
 def test_all_that_was_released_is_still_there(tmp_path):
     pytest.importorskip("torch")
+    pytest.importorskip("matplotlib")
     assert {*json.loads((STORED / "interface-1.json").read_text())} - interface(tmp_path) == set()

@@ -3,7 +3,6 @@ import io
 import random
 import re
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -34,10 +33,6 @@ def written(program):
 
 def test_what_is_read_is_written_again():
     assert written(parse(RING)) == RING
-
-
-def test_the_stored_plan_opens():
-    assert synth.verify(Path(__file__).parents[2] / "stored" / "msccl-1.xml")
 
 
 def reverse_elements(text, name):

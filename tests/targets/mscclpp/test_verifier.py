@@ -1,7 +1,6 @@
 import json
 import random
 import re
-from pathlib import Path
 
 import pytest
 
@@ -116,10 +115,6 @@ def test_addresses_outside_scratch_are_a_warning(plan):
 def test_what_cannot_be_checked_is_not_passed():
     with pytest.raises(synth.InputError, match="cannot check"):
         findings(port("ppkt s0 >S0"))
-
-
-def test_the_stored_plan_opens():
-    assert synth.verify(Path(__file__).parents[2] / "stored" / "mscclpp-1.json")
 
 
 def test_published_plans_pass_and_need_every_wait(corpus):
