@@ -122,7 +122,7 @@ def gather(
                 supply = Supply(cluster, workers=Workers(progress=progress))
                 tables = _tables(supply, kinds, name, effort, warnings)
         progress("Finding bounds", None)
-        shown = {*tables, *(each.kind for each in (*subjects, *logs))} - {Kind.ALLTOALLV}
+        shown = {*tables, *(each.kind for each in subjects), *(log.kind for log in logs)} - {Kind.ALLTOALLV}
         charted = [each for each in dict.fromkeys(kinds) if each in shown and cluster.ranks > 1]
         charts = [_chart(cluster, each, tables.get(each), subjects, logs) for each in charted]
         targets += [each.target.name for each in subjects] + [t.request.target for t in tables.values()]

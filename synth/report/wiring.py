@@ -158,9 +158,9 @@ def _name_layers(axes: Axes, places: Floats, names: Sequence[str]) -> None:
     """As many names as have room."""
     box = {"facecolor": "white", "edgecolor": "none", "alpha": 0.85, "pad": 1}
     for height in np.unique(places[~np.isnan(places[:, 1]), 1]):
-        layer = np.flatnonzero(places[:, 1] == height)
+        layer = sorted(np.flatnonzero(places[:, 1] == height).tolist(), key=lambda dot: places[dot, 0])
         room = 100 // (3 + max(len(label(names[dot], 20)) for dot in layer))
-        for dot in layer[np.argsort(places[layer, 0])][:: -(-len(layer) // room)]:
+        for dot in layer[:: -(-len(layer) // room)]:
             offset, name = (0, 9 if height > 0 else -15), label(names[dot], 20)
             axes.annotate(
                 name, places[dot], offset, textcoords="offset points", ha="center", size=8, bbox=box
