@@ -22,7 +22,7 @@ import numpy as np
 
 from synth.arrays import Floats
 from synth.costmodel.curve import KNOT_BYTES, Term
-from synth.costmodel.outline import Outline
+from synth.costmodel.features import Features
 from synth.costmodel.rates import US_PER_BYTE_AT_1_GBS, Rates, message_us
 from synth.kinds import Kind
 from synth.protocols import FIFO_DEPTH, Protocol
@@ -46,7 +46,7 @@ class Run:
     """One protocol on one cluster."""
 
     cluster: Cluster
-    outline: Outline
+    features: Features
     rates: Rates
     queue_pairs: int
 
@@ -57,7 +57,7 @@ class Run:
 
     @property
     def rail_us_per_byte(self) -> float:
-        return self.us_per_byte(LinkKind.NETWORK) * self.outline.rails / self.outline.far_gbs
+        return self.us_per_byte(LinkKind.NETWORK) * self.features.rails / self.features.far_gbs
 
     def us_per_byte(self, kind: int) -> float:
         """On a link of this kind whose data sheet says 1 GB/s."""
@@ -66,35 +66,37 @@ class Run:
 
     def latency_us(self, near_hops: int, far_hops: int, longest_hops: int = 0) -> float:
         """`longest_hops` of the far ones take the longest way between two domains, the rest the mean."""
-        outline, rates = self.outline, self.rates
-        mean_us, longest_us = outline.far_latencies_us
-        near_us = near_hops * (rates.hop_us[outline.near_kind] + outline.near_latency_us + rates.transfer_us)
+        features, rates = self.features, self.rates
+        mean_us, longest_us = features.far_latencies_us
+        near_us = near_hops * (
+            rates.hop_us[features.near_kind] + features.near_latency_us + rates.transfer_us
+        )
         far_us = far_hops * (rates.hop_us[LinkKind.NETWORK] + mean_us + rates.transfer_us)
         return float(near_us + far_us + longest_hops * (longest_us - mean_us))
 
     def channels(self, shares: int = 1) -> Floats:
         wanted = KNOT_BYTES / (_CHANNEL_BYTES[self.rates.protocol] * shares)
-        channels: Floats = np.clip(wanted, 1, self.outline.channels)
+        channels: Floats = np.clip(wanted, 1, self.features.channels)
         return channels
 
     def near_us(self, volume: float) -> Floats:
         """When every GPU sends `volume` times the message to its neighbours in the domain."""
-        return volume * KNOT_BYTES * self.us_per_byte(self.outline.near_kind) / self.outline.near_gbs
+        return volume * KNOT_BYTES * self.us_per_byte(self.features.near_kind) / self.features.near_gbs
 
     def far_us(self, volume: float, channels: Floats, transfers: float) -> Floats:
         """When every domain sends `volume` times the message, in at least so many transfers on each channel.
 
         The rails carry bytes and messages, and each channel has only so much in flight over its round trip.
         """
-        outline, rates = self.outline, self.rates
-        if outline.domains == 1:
+        features, rates = self.features, self.rates
+        if features.domains == 1:
             return np.zeros_like(KNOT_BYTES)
         channel_bytes = volume * KNOT_BYTES / channels
         count = np.maximum(channel_bytes / rates.payload_bytes, transfers)
         channel_us = channel_bytes * self.rail_us_per_byte + count * self.message_us
-        windows = np.maximum(count / FIFO_DEPTH[rates.protocol], channel_bytes / outline.window_bytes)
-        round_trip_us = outline.round_trip_us + 2 * rates.hop_us[LinkKind.NETWORK]
-        rail_us = channel_us * np.maximum(channels / outline.rails, 1)
+        windows = np.maximum(count / FIFO_DEPTH[rates.protocol], channel_bytes / features.window_bytes)
+        round_trip_us = features.round_trip_us + 2 * rates.hop_us[LinkKind.NETWORK]
+        rail_us = channel_us * np.maximum(channels / features.rails, 1)
         time_us: Floats = np.maximum(rail_us, (windows - 1) * round_trip_us)
         return time_us
 
@@ -104,7 +106,7 @@ class Run:
 
     def crossing_us_per_byte(self, channels: Floats) -> Floats:
         """Of one slice's way to the next domain. A rail's channels start together, and so take turns."""
-        turns = np.maximum(channels / self.outline.rails, 1)
+        turns = np.maximum(channels / self.features.rails, 1)
         return self.block_us_per_byte + turns * self.rail_us_per_byte
 
     def fill_us(self, channels: Floats, near_hops: int, far_hops: int) -> Floats:
@@ -135,12 +137,12 @@ def algorithm_term(algorithm: str, run: Run, kind: Kind) -> Term:
 
 def _ring(run: Run, kind: Kind) -> _Parts:
     """Each channel passes a chunk round, loop after loop. A loop starts when the one before it has ended."""
-    outline, rates, passes = run.outline, run.rates, 2 if kind is Kind.ALLREDUCE else 1
-    steps, far_steps = passes * (outline.ranks - 1), passes * (outline.domains - 1)
+    features, rates, passes = run.features, run.rates, 2 if kind is Kind.ALLREDUCE else 1
+    steps, far_steps = passes * (features.ranks - 1), passes * (features.domains - 1)
     # Under LL a channel is added only when every rank's chunk fills one, but for RCCL within a node.
-    sparing = rates.protocol is Protocol.LL and (run.cluster.gpu.vendor != "amd" or outline.domains > 1)
-    channels, volume = run.channels(outline.ranks if sparing else 1), steps / outline.ranks
-    chunk_bytes = KNOT_BYTES / channels / outline.ranks
+    sparing = rates.protocol is Protocol.LL and (run.cluster.gpu.vendor != "amd" or features.domains > 1)
+    channels, volume = run.channels(features.ranks if sparing else 1), steps / features.ranks
+    chunk_bytes = KNOT_BYTES / channels / features.ranks
     transfer_bytes = np.minimum(chunk_bytes, rates.payload_bytes)
     near_bytes, far_bytes = (rates.slice_bytes(transfer_bytes, network=far) for far in (False, True))
     near_steps = steps - far_steps
@@ -162,15 +164,15 @@ def _ring(run: Run, kind: Kind) -> _Parts:
 
 def _chain(run: Run, kind: Kind) -> _Parts:
     """A ring that is cut at the root."""
-    return _pipeline(run, run.outline.ranks - run.outline.domains, run.outline.domains - 1, 0, (1, 1))
+    return _pipeline(run, run.features.ranks - run.features.domains, run.features.domains - 1, 0, (1, 1))
 
 
 def _tree(run: Run, kind: Kind) -> _Parts:
     """A chain within each domain, and two binary trees between them; up, and then down."""
-    outline = run.outline
-    volumes = min(outline.per_domain - 1, 2), min(outline.domains - 1, 2)
+    features = run.features
+    volumes = min(features.per_domain - 1, 2), min(features.domains - 1, 2)
     return _pipeline(
-        run, 2 * (outline.per_domain - 1), 2 * math.floor(math.log2(outline.domains)), 2, volumes
+        run, 2 * (features.per_domain - 1), 2 * math.floor(math.log2(features.domains)), 2, volumes
     )
 
 
@@ -187,23 +189,23 @@ def _pipeline(run: Run, near_hops: int, far_hops: int, longest_hops: int, volume
 
 def _nvls(run: Run, kind: Kind) -> _Parts:
     """The switch sums and multicasts. Between domains, the sums climb two binary trees."""
-    outline, channels, constant = run.outline, run.channels(), run.cluster.constant
-    far_hops = 2 * math.floor(math.log2(outline.domains))
+    features, channels, constant = run.features, run.channels(), run.cluster.constant
+    far_hops = 2 * math.floor(math.log2(features.domains))
     first_us = constant("nccl.nvls_us") + run.latency_us(0, far_hops, 2)
     fill_us = first_us + run.fill_us(channels, _NVLS_HOPS, far_hops)
-    volume = 1 + 1 / outline.per_domain if kind is Kind.ALLREDUCE else 1
+    volume = 1 + 1 / features.per_domain if kind is Kind.ALLREDUCE else 1
     switch_us = (
-        volume * KNOT_BYTES * US_PER_BYTE_AT_1_GBS / (outline.near_gbs * constant("nccl.nvls_efficiency"))
+        volume * KNOT_BYTES * US_PER_BYTE_AT_1_GBS / (features.near_gbs * constant("nccl.nvls_efficiency"))
     )
     return {
         "scale-up switch": fill_us + np.maximum(switch_us, run.near_us(volume)),
-        "network": fill_us + run.far_us(min(outline.domains - 1, 2), channels, 1),
+        "network": fill_us + run.far_us(min(features.domains - 1, 2), channels, 1),
     }
 
 
 def _pat(run: Run, kind: Kind) -> _Parts:
     """Binomial trees, all at once: a ring's bytes in logarithmically many hops."""
-    ranks, channels = run.outline.ranks, run.channels()
+    ranks, channels = run.features.ranks, run.channels()
     hops, volume = math.ceil(math.log2(ranks)), 1 - 1 / ranks
     first_us = run.latency_us(0, hops, 1) + ranks * run.rates.transfer_us
     return {
@@ -214,28 +216,30 @@ def _pat(run: Run, kind: Kind) -> _Parts:
 
 def _p2p(run: Run, kind: Kind) -> _Parts:
     """Each piece goes straight to its rank. With PXN it first moves to that rail, and joins a batch."""
-    outline, rates, most = run.outline, run.rates, run.cluster.constant("nccl.channels")
-    assert outline.direct_gbs is not None
-    near_gbs, far_gbs = outline.direct_gbs
-    is_far, piece_bytes = outline.domains > 1, KNOT_BYTES / outline.ranks
+    features, rates, most = run.features, run.rates, run.cluster.constant("nccl.channels")
+    assert features.direct_gbs is not None
+    near_gbs, far_gbs = features.direct_gbs
+    is_far, piece_bytes = features.domains > 1, KNOT_BYTES / features.ranks
     slot_bytes = np.minimum(
-        piece_bytes / max(most / outline.ranks, 1), _NETWORK_SLOT_BYTES if is_far else _SLOT_BYTES
+        piece_bytes / max(most / features.ranks, 1), _NETWORK_SLOT_BYTES if is_far else _SLOT_BYTES
     )
-    first_us = run.latency_us(outline.per_domain > 1, is_far, 1) + rates.transfer_us
+    first_us = run.latency_us(features.per_domain > 1, is_far, 1) + rates.transfer_us
     first_us += run.cluster.constant("nccl.p2p_us")
     fill_us = first_us + slot_bytes * (rates.copy_us_per_byte + is_far * rates.send_us_per_byte)
 
-    pieces = (outline.ranks - outline.per_domain) * (1 if kind.rooted else outline.per_domain / outline.rails)
-    batch = min(outline.per_domain, _PXN_BATCH) if outline.rails > 1 and not kind.rooted else 1
+    pieces = (features.ranks - features.per_domain) * (
+        1 if kind.rooted else features.per_domain / features.rails
+    )
+    batch = min(features.per_domain, _PXN_BATCH) if features.rails > 1 and not kind.rooted else 1
     batched = (1 + (batch - 1) * run.cluster.constant("nccl.batch_share")) / batch
     messages_us = pieces * np.maximum(batched, piece_bytes / rates.payload_bytes) * run.message_us
-    near_us = KNOT_BYTES * run.us_per_byte(outline.near_kind) / near_gbs
+    near_us = KNOT_BYTES * run.us_per_byte(features.near_kind) / near_gbs
     wire_us = KNOT_BYTES * run.us_per_byte(LinkKind.NETWORK) / far_gbs
-    window_bytes = min(FIFO_DEPTH[rates.protocol] * rates.payload_bytes, outline.window_bytes)
+    window_bytes = min(FIFO_DEPTH[rates.protocol] * rates.payload_bytes, features.window_bytes)
     return {
         "scale-up links": fill_us + near_us / run.cluster.constant("nccl.p2p_share"),
         "network": fill_us + messages_us + wire_us,
-        "bytes in flight": fill_us + (piece_bytes / window_bytes - 1) * outline.round_trip_us,
+        "bytes in flight": fill_us + (piece_bytes / window_bytes - 1) * features.round_trip_us,
         "thread blocks": fill_us + (KNOT_BYTES - piece_bytes) / most * rates.send_us_per_byte,
     }
 

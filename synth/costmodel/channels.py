@@ -69,9 +69,7 @@ class Channels:
 
     cluster: Cluster
     sender: Ints  # [domain, channel]: a rank at the channel's NIC
-    needs_rails_off: bool = (
-        False  # it pairs rails that are not joined, unless the odd ones are off everywhere
-    )
+    needs_rails_off: bool = False  # or it would pair rails that are not joined
 
     def rate_gbs(self, pattern: Pattern) -> float:
         """Of all channels together, at data-sheet rates, as the busiest link on their ways allows."""

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from synth.arrays import Floats
-from synth.costmodel.outline import Outline
+from synth.costmodel.features import Features
 from synth.kinds import Kind
 from synth.protocols import Protocol
 from synth.topology.model import Cluster, LinkKind
@@ -33,61 +33,63 @@ _NVLS = {"hopper": (60.0, 0.85), "blackwell": (90.0, 0.74)}
 
 
 def expected_us(
-    cluster: Cluster, outline: Outline, kind: Kind, algorithm: str, protocol: Protocol, sizes: Floats
+    cluster: Cluster, features: Features, kind: Kind, algorithm: str, protocol: Protocol, sizes: Floats
 ) -> Floats:
     """The time that NCCL expects; it runs the pair with the least."""
     column = list(Protocol).index(protocol)
     if algorithm == "p2p":  # a threshold, not a model
-        return np.where((sizes / outline.ranks <= _P2P_LL_BYTES) == (protocol is Protocol.LL), 0.0, 1.0)
+        return np.where((sizes / features.ranks <= _P2P_LL_BYTES) == (protocol is Protocol.LL), 0.0, 1.0)
     if algorithm == "ring":
-        return _ring_us(cluster, outline, kind, column, sizes)
+        return _ring_us(cluster, features, kind, column, sizes)
     if algorithm == "tree":
-        return _tree_us(cluster, outline, column, sizes)
-    depth = math.floor(math.log2(outline.domains))
+        return _tree_us(cluster, features, column, sizes)
+    depth = math.floor(math.log2(features.domains))
     if algorithm == "pat":
-        return 8 + depth * 14 / 3.5 + 2.8 * outline.ranks + sizes / (750 * _ring_gbs(outline))
+        return 8 + depth * 14 / 3.5 + 2.8 * features.ranks + sizes / (750 * _ring_gbs(features))
     # Each GPU heads one channel, and its links carry all channels once and its own twice.
     fastest_gbs, share = _NVLS.get(cluster.gpu.generation, _NVLS["blackwell"])
-    channel_gbs = min(outline.near_gbs * _NEAR_SHARE / (outline.per_domain + 1), fastest_gbs)
-    bus_gbs = channel_gbs * share * (outline.per_domain - 1)
+    channel_gbs = min(features.near_gbs * _NEAR_SHARE / (features.per_domain + 1), fastest_gbs)
+    bus_gbs = channel_gbs * share * (features.per_domain - 1)
     if kind is not Kind.ALLREDUCE:
-        return 25 + sizes / (1000 * bus_gbs * (1 - 1 / outline.per_domain))
-    bus_gbs = min(2 * bus_gbs, outline.nics_gbs * _FAR_SHARE * (2 if outline.domains == 2 else 1))
-    return 25 + 2 * depth * 20.9 + sizes * 2 * (1 - 1 / outline.ranks) / (1000 * bus_gbs)
+        return 25 + sizes / (1000 * bus_gbs * (1 - 1 / features.per_domain))
+    bus_gbs = min(2 * bus_gbs, features.nics_gbs * _FAR_SHARE * (2 if features.domains == 2 else 1))
+    return 25 + 2 * depth * 20.9 + sizes * 2 * (1 - 1 / features.ranks) / (1000 * bus_gbs)
 
 
-def _ring_us(cluster: Cluster, outline: Outline, kind: Kind, column: int, sizes: Floats) -> Floats:
+def _ring_us(cluster: Cluster, features: Features, kind: Kind, column: int, sizes: Floats) -> Floats:
     passes, simple = (2 if kind is Kind.ALLREDUCE else 1), column == 2
-    steps, far_steps = passes * (outline.ranks - 1), passes * (outline.domains - 1)
-    near_us = (_PCIE_US if outline.near_kind == LinkKind.PCIE else _NVLINK_US)["ring"][column]
-    if outline.domains > 1:
+    steps, far_steps = passes * (features.ranks - 1), passes * (features.domains - 1)
+    near_us = (_PCIE_US if features.near_kind == LinkKind.PCIE else _NVLINK_US)["ring"][column]
+    if features.domains > 1:
         near_us = max(near_us, 3 if simple else 1)
-    far_us = _NETWORK_US["tree" if outline.per_domain == 1 else "ring"][column]
+    far_us = _NETWORK_US["tree" if features.per_domain == 1 else "ring"][column]
     latency_us = _BASE_US["ring"][column] + (steps - far_steps) * near_us + far_steps * far_us
-    if simple and kind is Kind.ALLREDUCE and outline.domains > 1:
+    if simple and kind is Kind.ALLREDUCE and features.domains > 1:
         latency_us *= 1.4
-    rate_gbs = _ring_gbs(outline)
-    bus_gbs = (min(rate_gbs / 2, _ll_gbs(cluster, outline)), 0.92 * rate_gbs, rate_gbs)[column]
-    return latency_us + sizes * (1 if kind.rooted else steps / outline.ranks) / (1000 * bus_gbs)
+    rate_gbs = _ring_gbs(features)
+    bus_gbs = (min(rate_gbs / 2, _ll_gbs(cluster, features)), 0.92 * rate_gbs, rate_gbs)[column]
+    return latency_us + sizes * (1 if kind.rooted else steps / features.ranks) / (1000 * bus_gbs)
 
 
-def _tree_us(cluster: Cluster, outline: Outline, column: int, sizes: Floats) -> Floats:
-    near_us = (_PCIE_US if outline.near_kind == LinkKind.PCIE else _NVLINK_US)["tree"][column]
-    depth = math.floor(math.log2(outline.domains))
-    hops_us = (outline.per_domain - 1) * near_us + depth * _NETWORK_US["tree"][column]
-    far_gbs = outline.nics_gbs * _FAR_SHARE * (2 if outline.domains == 2 else 1)
-    rate_gbs = 0.92 * min(outline.near_gbs * _NEAR_SHARE, far_gbs)
-    ll128_gbs = rate_gbs * (7 / 9 if outline.domains == 1 else 15 / 16)
-    bus_gbs = (min(rate_gbs / 3.8, _ll_gbs(cluster, outline)), ll128_gbs, rate_gbs)[column]
+def _tree_us(cluster: Cluster, features: Features, column: int, sizes: Floats) -> Floats:
+    near_us = (_PCIE_US if features.near_kind == LinkKind.PCIE else _NVLINK_US)["tree"][column]
+    depth = math.floor(math.log2(features.domains))
+    hops_us = (features.per_domain - 1) * near_us + depth * _NETWORK_US["tree"][column]
+    far_gbs = features.nics_gbs * _FAR_SHARE * (2 if features.domains == 2 else 1)
+    rate_gbs = 0.92 * min(features.near_gbs * _NEAR_SHARE, far_gbs)
+    ll128_gbs = rate_gbs * (7 / 9 if features.domains == 1 else 15 / 16)
+    bus_gbs = (min(rate_gbs / 3.8, _ll_gbs(cluster, features)), ll128_gbs, rate_gbs)[column]
     power = np.frexp(sizes)[1] - 1
     share = np.append(_TREE_SHARE[column], 10)[np.clip(power - 9, 0, len(_TREE_SHARE[column]))] / 10
     time_us: Floats = _BASE_US["tree"][column] + 2 * hops_us + 2 * sizes / (1000 * bus_gbs * share)
     return time_us
 
 
-def _ring_gbs(outline: Outline) -> float:
-    return min(outline.near_gbs * _NEAR_SHARE, outline.nics_gbs * _FAR_SHARE)
+def _ring_gbs(features: Features) -> float:
+    return min(features.near_gbs * _NEAR_SHARE, features.nics_gbs * _FAR_SHARE)
 
 
-def _ll_gbs(cluster: Cluster, outline: Outline) -> float:
-    return cluster.constant("nccl.ll_gbs") if outline.domains == 1 else 39.0 if outline.domains == 2 else 20.4
+def _ll_gbs(cluster: Cluster, features: Features) -> float:
+    return (
+        cluster.constant("nccl.ll_gbs") if features.domains == 1 else 39.0 if features.domains == 2 else 20.4
+    )

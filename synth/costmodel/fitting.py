@@ -24,20 +24,20 @@ class Sweep:
     predict_us: Callable[[Cluster], Floats]
     measured_us: Floats
     weights: Floats  # of each point
-    _slopes: dict[str, tuple[dict[str, float], Floats]] = field(default_factory=dict)
+    _derivatives: dict[str, tuple[dict[str, float], Floats]] = field(default_factory=dict)
 
     def errors(self, values: dict[str, float]) -> Floats:
         """The logarithm of predicted over measured, with these constants."""
         constants = {name: Constant(value, "fitted") for name, value in values.items()}
         return np.log(self.predict_us(self.cluster.with_constants(constants)) / self.measured_us)
 
-    def slope(self, values: dict[str, float], errors: Floats, name: str, reuse: float) -> Floats:
+    def derivative(self, values: dict[str, float], errors: Floats, name: str, reuse: float) -> Floats:
         """Of `errors` against a constant's logarithm. An earlier one serves within `reuse` of its place."""
-        then, slope = self._slopes.get(name, ({}, errors))
+        then, derivative = self._derivatives.get(name, ({}, errors))
         if then.keys() != values.keys() or any(abs(math.log(then[n] / values[n])) > reuse for n in values):
-            slope = (errors - self.errors({**values, name: values[name] * math.exp(-_STEP)})) / _STEP
-            self._slopes[name] = values, slope
-        return slope
+            derivative = (errors - self.errors({**values, name: values[name] * math.exp(-_STEP)})) / _STEP
+            self._derivatives[name] = values, derivative
+        return derivative
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def fit(
         return np.concatenate([*errors, prior @ logs])
 
     def jacobian(logs: Floats) -> Floats:
-        return np.vstack([*(_slopes(sweep, factors, logs, reuse) for sweep in sweeps), prior])
+        return np.vstack([*(_jacobian(sweep, factors, logs, reuse) for sweep in sweeps), prior])
 
     start = np.zeros(len(factors)) if start is None else start
     found = least_squares(residuals, start, jacobian, bounds=(-12, 12), ftol=2e-4, xtol=1e-3, max_nfev=40)
@@ -86,22 +86,21 @@ def fit(
 
 
 def _softened(errors: Floats) -> tuple[Floats, Floats]:
-    """Residuals whose squares grow like the error's near 0 and like its root far off, and their slopes."""
+    """Residuals whose squares grow like the error's near 0 and like its root far off, with derivatives."""
     growth = 1 + (errors / _NOISE) ** 2
     residuals = np.sign(errors) * 2 * _NOISE * np.sqrt(growth**0.25 - 1)
-    slopes = np.divide(
+    derivatives = np.divide(
         errors * growth**-0.75, residuals, out=np.ones_like(errors), where=np.abs(errors) > 1e-6
     )
-    return residuals, slopes
+    return residuals, derivatives
 
 
-def _slopes(sweep: Sweep, factors: Sequence[Factor], logs: Floats, reuse: float) -> Floats:
+def _jacobian(sweep: Sweep, factors: Sequence[Factor], logs: Floats, reuse: float) -> Floats:
     values = values_of(sweep, factors, logs)
     errors = sweep.errors(values)
     jacobian = np.zeros((len(errors), len(factors)))
     for column, factor in enumerate(factors):
         if sweep in factor.sweeps:
-            jacobian[:, column] = sweep.slope(values, errors, factor.name, reuse) * factor.power(
-                sweep.cluster
-            )
+            derivative = sweep.derivative(values, errors, factor.name, reuse)
+            jacobian[:, column] = derivative * factor.power(sweep.cluster)
     return (sweep.weights * _softened(errors)[1])[:, None] * jacobian

@@ -48,10 +48,10 @@ class Wires:
         entries = np.flatnonzero(self._busy[self._flow])
         flow, link = self._flow[entries], self._link[entries]
         cost = self._us_per_byte[entries] + self._us_per_message[entries] * self._messages_per_byte[flow]
-        room: Floats = np.ones(self._links)
+        slack: Floats = np.ones(self._links)
         self._rate[:] = 0
         while len(flow):
-            fair = room[link] / np.bincount(link, cost, self._links)[link]
+            fair = slack[link] / np.bincount(link, cost, self._links)[link]
             limit = self._most.copy()
             np.minimum.at(limit, flow, fair)
             loose = np.bincount(link, limit[flow] < fair * (1 - _SAME), self._links) > 0
@@ -59,6 +59,6 @@ class Wires:
             settled[flow[~loose[link]]] = True
             now = settled[flow]
             self._rate[flow[now]] = limit[flow[now]]
-            room = np.maximum(room - np.bincount(link[now], (cost * limit[flow])[now], self._links), _SAME)
+            slack = np.maximum(slack - np.bincount(link[now], (cost * limit[flow])[now], self._links), _SAME)
             flow, link, cost = flow[~now], link[~now], cost[~now]
         self._changed = False

@@ -12,7 +12,7 @@ from synth.costmodel.algorithms import ALGORITHMS as ALGORITHMS
 from synth.costmodel.algorithms import Run, algorithm_term
 from synth.costmodel.choice import expected_us
 from synth.costmodel.curve import KNOT_BYTES, Curve, Term, assumed_among, launch_us
-from synth.costmodel.outline import DIRECT_KINDS, Outline, outline_of
+from synth.costmodel.features import DIRECT_KINDS, Features, features_of
 from synth.costmodel.protocols import unsafe_on_network
 from synth.costmodel.rates import kernel_constants, link_constants, protocol_rates
 from synth.costmodel.traffic import require_queue_pairs
@@ -27,7 +27,7 @@ class Stock:
     """The pairs of algorithm and protocol that one call may use, and how the library ranks them."""
 
     kind: Kind
-    outline: Outline
+    features: Features
     queue_pairs: int
     pairs: tuple[tuple[str, Protocol], ...]
     expected_us: Floats | None  # [pair, knot]; None if the library's ranking is not known
@@ -40,14 +40,14 @@ class Stock:
             replace(terms[picks[span.start]], min_bytes=ends[span.start], max_bytes=ends[span.stop])
             for span in runs(picks)
         )
-        kinds = [self.outline.near_kind] * (self.outline.per_domain > 1)
-        kinds += [LinkKind.NETWORK] * (self.outline.domains > 1)
+        kinds = [self.features.near_kind] * (self.features.per_domain > 1)
+        kinds += [LinkKind.NETWORK] * (self.features.domains > 1)
         names = ["nccl.channels", *link_constants(kinds, self.queue_pairs)]
         for algorithm, protocol in (self.pairs[pick] for pick in np.unique(picks)):
             names += kernel_constants(protocol, launch)
             names += ["nccl.nvls_us", "nccl.nvls_efficiency"] if algorithm.startswith("nvls") else []
             names += ["nccl.p2p_us", "nccl.p2p_share"] if algorithm == "p2p" else []
-            names += ["nccl.batch_share"] if algorithm == "p2p" and self.outline.domains > 1 else []
+            names += ["nccl.batch_share"] if algorithm == "p2p" and self.features.domains > 1 else []
         return Curve(launch_us(cluster, launch), picked, assumed_among(cluster, names))
 
     def only(self, pair: tuple[str, Protocol]) -> Stock:
@@ -68,7 +68,7 @@ class Stock:
         return [
             algorithm_term(
                 algorithm,
-                Run(cluster, self.outline.under(algorithm), rates[protocol], self.queue_pairs),
+                Run(cluster, self.features.under(algorithm), rates[protocol], self.queue_pairs),
                 self.kind,
             )
             for algorithm, protocol in self.pairs
@@ -85,15 +85,15 @@ def stock(
 ) -> Stock | None:
     """None where the library cannot run. A named protocol skips its safety checks, as NCCL_PROTO does."""
     require_queue_pairs(queue_pairs)
-    outline = outline_of(cluster, kind, queue_pairs, root)
+    features = features_of(cluster, kind, queue_pairs, root)
     unsafe = set(unsafe_on_network(cluster))
-    if not cluster.constant("ll128.safe") or outline.near_kind == LinkKind.PCIE:
+    if not cluster.constant("ll128.safe") or features.near_kind == LinkKind.PCIE:
         unsafe.add(Protocol.LL128)
     protocols = [protocol] if protocol else [each for each in Protocol if each not in unsafe]
-    near_only = [("p2p", Protocol.LL)] * (outline.domains == 1)
+    near_only = [("p2p", Protocol.LL)] * (features.domains == 1)
     pairs = tuple(
         (name, each)
-        for name in _algorithms(cluster, outline, kind)
+        for name in _algorithms(cluster, features, kind)
         for each in protocols
         if algorithm in (None, name)
         and (each is Protocol.SIMPLE or name in ("ring", "tree") or (name, each) in near_only)
@@ -102,11 +102,11 @@ def stock(
         return None
     ranked = len(pairs) > 1 and cluster.gpu.vendor == "nvidia" and cluster.ranks > 1
     expected = (
-        np.array([expected_us(cluster, outline, kind, *pair, KNOT_BYTES) for pair in pairs])
+        np.array([expected_us(cluster, features, kind, *pair, KNOT_BYTES) for pair in pairs])
         if ranked
         else None
     )
-    return Stock(kind, outline, queue_pairs, pairs, expected)
+    return Stock(kind, features, queue_pairs, pairs, expected)
 
 
 def stock_curve(
@@ -132,17 +132,17 @@ def parse_algorithm(name: str) -> str:
     return known[plain]
 
 
-def _algorithms(cluster: Cluster, outline: Outline, kind: Kind) -> list[str]:
+def _algorithms(cluster: Cluster, features: Features, kind: Kind) -> list[str]:
     if kind in DIRECT_KINDS:
-        return ["p2p"] if outline.direct_gbs else []
-    if not outline.near_gbs or (outline.domains > 1 and not outline.far_gbs):  # no ring closes
+        return ["p2p"] if features.direct_gbs else []
+    if not features.near_gbs or (features.domains > 1 and not features.far_gbs):  # no ring closes
         return []
-    in_switch = bool(cluster.constant("nccl.nvls")) and cluster.has_nvswitch and outline.per_domain > 2
-    offered = {
+    in_switch = bool(cluster.constant("nccl.nvls")) and cluster.has_nvswitch and features.per_domain > 2
+    available = {
         "ring": True,
         "tree": kind is Kind.ALLREDUCE,
-        "nvls": in_switch and outline.domains == 1 and not kind.rooted,
-        "nvls_tree": in_switch and outline.domains > 1 and kind is Kind.ALLREDUCE,
-        "pat": outline.per_domain == 1 < outline.domains and kind in (Kind.ALLGATHER, Kind.REDUCESCATTER),
+        "nvls": in_switch and features.domains == 1 and not kind.rooted,
+        "nvls_tree": in_switch and features.domains > 1 and kind is Kind.ALLREDUCE,
+        "pat": features.per_domain == 1 < features.domains and kind in (Kind.ALLGATHER, Kind.REDUCESCATTER),
     }
-    return [name for name in offered if offered[name]]
+    return [name for name in available if available[name]]

@@ -14,7 +14,7 @@ from synth.files import StrPath
 from synth.importers import loading
 from synth.jobs.loading import sources_of
 from synth.jobs.planning import as_given, plan_jobs
-from synth.jobs.result import JobPlan
+from synth.jobs.result import CallPlan, JobPlan
 from synth.kinds import TUNED_KINDS, Kind
 from synth.planner.planning import plan
 from synth.planner.search import Progress
@@ -95,12 +95,9 @@ def compare(
     uses = Counter(cluster.name for cluster in built)
     columns: list[Column] = []
     for (spec, kind), cluster in zip(variants, built, strict=True):
-        is_named = uses[cluster.name] == 1 or isinstance(spec, Cluster)
-        name = (
-            cluster.name
-            if uses[cluster.name] == 1
-            else f"{cluster.name if is_named else spec} {kind or ''}".strip()
-        )
+        name = cluster.name
+        if uses[name] > 1:
+            name = f"{name if isinstance(spec, Cluster) else spec} {kind or ''}".strip()
         progress(name, len(columns) / len(built))
         if not sources:
             columns.append(
@@ -112,33 +109,20 @@ def compare(
             plans = plan_jobs(given, keep_order=False)[0]
         except SynthError as error:
             raise type(error)(f"On {name}: {error}") from error
-        timings = [
-            Timing(
-                c.collective,
-                c.size_bytes,
-                c.count,
-                c.algorithm,
-                c.time_us,
-                c.bound_us,
-                c.baseline_us,
-                c.group_size,
-                c.axis,
-            )
-            for each in plans
-            for c in each.calls
-        ]
+        timings = [_timing(call) for each in plans for call in each.calls]
         columns.append(_column(name, given.jobs[0].cluster, timings, plans))
     return columns
 
 
 def _several(given: Any) -> list[Any]:
-    return (
-        list(given)
-        if isinstance(given, Sequence) and not isinstance(given, str)
-        else [given]
-        if given
-        else []
-    )
+    if isinstance(given, Sequence) and not isinstance(given, str):
+        return list(given)
+    return [given] if given else []
+
+
+def _timing(call: CallPlan) -> Timing:
+    figures = call.algorithm, call.time_us, call.bound_us, call.baseline_us
+    return Timing(call.collective, call.size_bytes, call.count, *figures, call.group_size, call.axis)
 
 
 def _mixed(

@@ -21,6 +21,7 @@ from typing import Any
 from synth.errors import InputError
 from synth.files import StrPath, read_text
 from synth.importers.topology.devices import gpu_named_in
+from synth.importers.topology.text import without_escapes
 from synth.kinds import Kind
 from synth.units import MAX_SIZE_BYTES, counted
 
@@ -32,7 +33,6 @@ _ELEMENT_BYTES = {
 _TOLERANCE = {"half": 1e-2, "bfloat16": 1e-2, "float": 1e-5, "double": 1e-12}  # per rank, in old versions
 
 _MAX_LINE = 1000  # characters that are looked at
-_UNPRINTED = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|\0")
 _TIME, _RATE = r"\d{1,12}(?:\.\d{1,9})?(?:e\+\d\d)?", r"\d{1,9}\.\d+"
 _TIMING = rf"({_TIME})\s+({_RATE})\s+({_RATE})\s+(N/A|\d+(?:\.\d+)?(?:e[-+]\d+)?\*?)"
 _TIMINGS = re.compile(rf"\s+{_TIMING}")
@@ -121,7 +121,7 @@ def read_logs(path: StrPath, ranks: int, kind: Kind | None = None) -> list[Log]:
     settles what these leave open, and passes over other runs; so are tests that are no collective.
     """
     text = read_text(path)
-    lines = [_UNPRINTED.sub("", line[:_MAX_LINE]) for line in text.split("\n")]
+    lines = [without_escapes(line[:_MAX_LINE]) for line in text.split("\n")]
     found = _json_runs(text, path) or list(_csv_runs(lines, path)) or _table_runs(lines)
     runs = [run for run in found if run.has_timings]
     if not runs:

@@ -14,27 +14,9 @@ from synth.files import StrPath
 MAX_LAYERS = 4096
 
 _UNGATED = (
-    "gpt2",
-    "gpt_neox",
-    "gptj",
-    "gpt_bigcode",
-    "opt",
-    "bloom",
-    "falcon",
-    "phi",
-    "starcoder2",
-    "nemotron",
-)
-_TIED = (
-    "gpt2",
-    "gpt_bigcode",
-    "opt",
-    "bloom",
-    "falcon",
-    "starcoder2",
-    "gemma",
-    "cohere",
-)  # if it does not say
+    "gpt2", "gpt_neox", "gptj", "gpt_bigcode", "opt", "bloom", "falcon", "phi", "starcoder2", "nemotron",
+)  # fmt: skip
+_TIED_BY_DEFAULT = ("gpt2", "gpt_bigcode", "opt", "bloom", "falcon", "starcoder2", "gemma", "cohere")
 
 
 class Weight(NamedTuple):
@@ -107,7 +89,7 @@ def read_model(path: StrPath) -> Model:
         hidden,
         heads,
         number("vocab_size"),
-        bool(config.keys.get("tie_word_embeddings", family.startswith(_TIED))),
+        bool(config.keys.get("tie_word_embeddings", family.startswith(_TIED_BY_DEFAULT))),
         matrices == 3,
         cached,
         experts,

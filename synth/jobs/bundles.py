@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from synth.compiling import CompilerError
-from synth.costmodel.outline import domain_of_rank
+from synth.costmodel.features import domain_of_rank
 from synth.errors import InputError
 from synth.files import StrPath
 from synth.importers import loading

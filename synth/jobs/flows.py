@@ -10,8 +10,8 @@ from scipy.sparse import csgraph
 
 from synth.arrays import Bools, Floats, Ints, group_rows
 from synth.costmodel.channels import Pattern, binomial_trees, has_live_nic, ring, trees
+from synth.costmodel.features import DIRECT_KINDS, domain_of_rank
 from synth.costmodel.links import chunk_shares
-from synth.costmodel.outline import DIRECT_KINDS, domain_of_rank
 from synth.costmodel.rates import by_kind
 from synth.costmodel.traffic import Routes, route
 from synth.errors import LimitError, TopologyError

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from synth.arrays import Ints, group_rows
-from synth.costmodel.outline import domain_of_rank
+from synth.costmodel.features import domain_of_rank
 from synth.errors import TopologyError
 from synth.importers import loading
 from synth.topology.cables import components

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from synth.costmodel.outline import DIRECT_KINDS
+from synth.costmodel.features import DIRECT_KINDS
 from synth.costmodel.stock import stock_curve
 from synth.errors import InfeasibleError
 from synth.kinds import Kind

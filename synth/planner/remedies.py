@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from synth.arrays import Bools, Floats, Ints
 from synth.costmodel.channels import channels_of
-from synth.costmodel.outline import domain_of_rank
+from synth.costmodel.features import domain_of_rank
 from synth.errors import TopologyError
 from synth.importers import loading
 from synth.topology.hostlists import compress_hosts

@@ -56,6 +56,11 @@ def compress_hosts(names: Iterable[str]) -> list[str]:
     return lists
 
 
+def ranks_text(ranks: Iterable[int]) -> str:
+    """Such as `0-3,8`."""
+    return ",".join(compress_hosts(map(str, ranks))).strip("[]")
+
+
 def natural_order(name: str) -> list[tuple[str, int, str]]:
     """A sort key that puts `n9` before `n10`."""
     return [(text, len(n.lstrip("0")), n.lstrip("0")) for text, n in re.findall(r"([^0-9]*)([0-9]*)", name)]

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from synth.errors import InputError
 from synth.topology.assembly import host_names, listed_gpus, node_numbers, node_of
-from synth.topology.hostlists import compress_hosts
+from synth.topology.hostlists import compress_hosts, ranks_text
 from synth.topology.model import Cluster, build
 from synth.topology.schema import Description, Fabric
 
@@ -57,7 +57,7 @@ def on_hosts(cluster: Cluster, hosts: Sequence[str]) -> Cluster:
             of_network[name] = share
         elif number_of[host] in chosen:
             of_hosts[names[number_of[host]] + slash + part] = share
-    ranks = _text(np.concatenate(gpus).tolist())
+    ranks = ranks_text(np.concatenate(gpus).tolist())
     in_place = build(replace(whole, ranks=ranks, faults=of_hosts | of_network), cluster.name)
     if of_network or whole.ranks or not _is_flat(in_place):
         return in_place
@@ -81,13 +81,3 @@ def _numbers(description: Description, hosts: Sequence[str]) -> list[int | None]
     known = {name.partition(".")[0]: n for n, name in enumerate(names) if short[name.partition(".")[0]] == 1}
     known |= {name: number for number, name in enumerate(names)}
     return [known.get(host, known.get(host.partition(".")[0])) for host in hosts]
-
-
-def _text(gpus: list[int]) -> str:
-    runs: list[list[int]] = []
-    for gpu in gpus:
-        if runs and runs[-1][-1] + 1 == gpu:
-            runs[-1][1:] = [gpu]
-        else:
-            runs.append([gpu])
-    return ",".join("-".join(map(str, run)) for run in runs)

@@ -62,10 +62,10 @@ class _Structure:
     def symmetry(self) -> tuple[Shifts, Ints]:
         machine, name = self.machine, self.description.node
         is_whole = not self.description.faults and self.description.ranks is None
-        guess = None
+        known = None
         if is_whole and isinstance(name, str) and grids.is_grid(name):
-            guess = grids.grid_symmetry(name)
-        return find_symmetry(machine, [group[machine.vertex_of_rank] for group in self.vertex_groups], guess)
+            known = grids.grid_symmetry(name)
+        return find_symmetry(machine, [group[machine.vertex_of_rank] for group in self.vertex_groups], known)
 
     @cached_property
     def healthy(self) -> _Structure:

@@ -75,6 +75,10 @@ class Node(Table, frozen=True, kw_only=True):
         for key in ("gpu", "network"):
             msgspec.structs.force_setattr(self, key, getattr(self, key).lower())
 
+    def altered(self, **changes: object) -> Node:
+        """A changed catalogue node no longer goes by its names."""
+        return msgspec.structs.replace(self, summary="", aliases=(), **changes)
+
 
 class Switch(Table, frozen=True, kw_only=True):
     """Hosts that hang on a switch of a custom fabric. A switch may have several such entries."""

@@ -19,12 +19,12 @@ from synth.topology.cables import components
 from synth.topology.machine import Machine
 
 
-def find_symmetry(machine: Machine, tiers: Sequence[Ints], guess: Ints | None) -> tuple[Shifts, Ints]:
+def find_symmetry(machine: Machine, tiers: Sequence[Ints], known: Ints | None) -> tuple[Shifts, Ints]:
     """The group, and the orbit of each link. `tiers` give each rank's group, innermost first."""
     graph, links = _graph(machine), 2 * len(machine.cables)
     ranks = np.arange(len(machine.gpu_of_rank))
-    if guess is not None:
-        grid = guess
+    if known is not None:
+        grid = known
     elif machine.network is None:
         grid = _searched(graph, tiers)
     else:
@@ -57,8 +57,8 @@ def _graph(machine: Machine) -> Graph:
 def _searched(graph: Graph, tiers: Sequence[Ints]) -> Ints:
     """The best grid for a graph of any shape, with the axes that cross the outer tiers first."""
     ranks = len(graph.vertex_of_rank)
-    guess = _stacked(list(np.arange(ranks)[:, None]), graph.looks.tolist(), tiers)
-    grid = enlarged(graph, confirmed(graph, guess)[0], tiers)
+    stacked = _stacked(list(np.arange(ranks)[:, None]), graph.looks.tolist(), tiers)
+    grid = enlarged(graph, confirmed(graph, stacked)[0], tiers)
     crossed = {a: sum(bool(np.any(t[generator(grid, a)] != t)) for t in tiers) for a in range(1, grid.ndim)}
     return grid.transpose(0, *sorted(crossed, key=lambda axis: -crossed[axis]))
 

@@ -54,10 +54,8 @@ def stock_rows(
     if options is None or kind not in runtime_for(request.target).kinds:
         return rows_of(request, [], np.full(len(sizes), STOCK_RUNS), baseline_us)
     own = _own_choices(cluster, options, sizes[:, 0])
-    rows, others = (
-        [Row(stock_algorithm=name, protocol=protocol.value) for name, protocol in options.pairs],
-        [],
-    )
+    rows = [Row(stock_algorithm=name, protocol=protocol.value) for name, protocol in options.pairs]
+    others = []
     for index, pair in enumerate(options.pairs):
         time_us = options.only(pair).curve(cluster, request.launch).time_us(sizes)
         time_us *= factors(correction.tuned or correction.stock, sizes)

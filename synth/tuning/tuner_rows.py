@@ -13,7 +13,7 @@ import numpy as np
 
 from synth.arrays import Ints
 from synth.costmodel.channels import with_borrowed_nics
-from synth.costmodel.outline import domain_of_rank
+from synth.costmodel.features import domain_of_rank
 from synth.costmodel.stock import stock
 from synth.errors import TopologyError
 from synth.importers import loading

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import synth
-from synth.costmodel.outline import _least_cut
+from synth.costmodel.features import _least_cut
 from synth.kinds import Kind
 from synth.solve.bound import bound
 from synth.solve.routing.arborescence import cheapest_trees

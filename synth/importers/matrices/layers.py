@@ -110,10 +110,10 @@ def placed_experts(sheet: Sheet, layer: int | None) -> list[tuple[int, int]] | N
 
 def key_by_layer(document: dict[str, Any]) -> str | None:
     """The key of a table with a row of loads for each layer: a known one, or one that says so."""
-    named = (key for key, value in document.items() if "layer" in str(key).lower() and is_table(value))
-    return next(
-        (key for key in _BY_LAYER if key in document), None if "matrix" in document else next(named, None)
-    )
+    keys = [key for key in _BY_LAYER if key in document]
+    if "matrix" not in document:
+        keys += [key for key, value in document.items() if "layer" in str(key).lower() and is_table(value)]
+    return keys[0] if keys else None
 
 
 def is_table(value: Any) -> bool:

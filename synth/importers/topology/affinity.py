@@ -19,9 +19,9 @@ def nics_of_gpus(nics: Sequence[Nic], gpus: int) -> GpuNics:
         merits = [(max(nic.distances[gpu], Distance.TREE), -(nic.rate_gbs or 0)) for nic in nics]
         best = min(merits)
         sharers.setdefault((best[0], tuple(i for i, m in enumerate(merits) if m == best)), []).append(gpu)
-    offered = [nic for _, choices in sharers for nic in choices]
+    candidates = [nic for _, choices in sharers for nic in choices]
     each = 1
-    if len(set(offered)) == len(offered) and all(distance == Distance.TREE for distance, _ in sharers):
+    if len(set(candidates)) == len(candidates) and all(distance == Distance.TREE for distance, _ in sharers):
         each = max(1, min(len(choices) // len(group) for (_, choices), group in sharers.items()))
     chosen: dict[int, tuple[int, ...]] = {}
     for (_, choices), group in sorted(sharers.items(), key=lambda item: item[0][0]):

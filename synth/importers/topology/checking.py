@@ -14,10 +14,10 @@ from synth.importers.topology.facts import NodeFacts, Wiring
 from synth.importers.topology.node_links import wiring_of
 from synth.importers.topology.this_machine import local_facts
 from synth.topology import catalogue
+from synth.topology.launchers import local_rank
 from synth.topology.model import Cluster, LinkKind
 from synth.units import counted
 
-_LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 _SEARCH_STEPS = 100_000
 _TOLERANCE = 0.02
 _PAIRS_NAMED = 3
@@ -25,7 +25,7 @@ _PAIRS_NAMED = 3
 
 def machine_warnings(cluster: Cluster, environ: Mapping[str, str]) -> list[str]:
     """From the first process of each node. None where no tool describes this machine."""
-    if next((environ[name] for name in _LOCAL_RANKS if name in environ), "0") != "0":
+    if local_rank(environ):
         return []
     machine, host = cluster.machine, socket.gethostname().partition(".")[0]
     try:

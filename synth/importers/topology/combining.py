@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-import msgspec
-
 from synth.errors import InputError
 from synth.importers.topology.devices import models
 from synth.importers.topology.fabric_table import driver_name, fabric_table, fit_node
@@ -92,7 +90,7 @@ def _like(like: str) -> Node:
 def _usual_node(network: NetworkFacts, size: SizeFacts | None, notes: list[str]) -> Node:
     """The catalogue node that agrees best with what little is known."""
 
-    def misfit(name: str) -> tuple[bool, ...]:
+    def mismatch(name: str) -> tuple[bool, ...]:
         node = catalogue.node(name)
         return (
             bool(size and size.gpus and node.gpus * size.nodes != size.gpus),
@@ -103,12 +101,12 @@ def _usual_node(network: NetworkFacts, size: SizeFacts | None, notes: list[str])
             name != _USUAL_NODE,
         )
 
-    name = min(catalogue.names(), key=misfit)
+    name = min(catalogue.names(), key=mismatch)
     node = catalogue.node(name)
     notes.append(f"No file describes a node, so each is a {name}. Add such a file, or pass --like.")
     if node.domain_switch and not network.blocks:
         notes.append("No NVLink domain spans nodes. Add Slurm's blocks if they do.")
-        return msgspec.structs.replace(node, summary="", aliases=(), nodes_per_domain=1)
+        return node.altered(nodes_per_domain=1)
     return node
 
 
@@ -118,8 +116,8 @@ def _cabled(node: Node, network: NetworkFacts) -> Node:
     if seen and not any(set(names) <= set(seen) for names in (node.nic_names, node.nic_aliases) if names):
         names = seen if len(seen) == node.nics and all(map(DEVICE.fullmatch, seen)) else ()
         if node.nic_names:
-            node = msgspec.structs.replace(node, summary="", aliases=(), nic_names=names, nic_aliases=())
+            node = node.altered(nic_names=names, nic_aliases=())
     if not network.rate_gbs or (network.rate_gbs, network.network) == (nic_gbs(node), node.network):
         return node
     rate = nic_rate(network.rate_gbs)
-    return msgspec.structs.replace(node, summary="", aliases=(), network=network.network, nic_bandwidth=rate)
+    return node.altered(network=network.network, nic_bandwidth=rate)

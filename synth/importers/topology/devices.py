@@ -74,7 +74,7 @@ def likeliest_gpu(facts: NodeFacts) -> str:
     is_mesh = 2 * len(wiring.direct) > facts.gpus
     is_uneven = is_mesh and max(Counter(counts).values()) < 0.75 * len(counts)
 
-    def misfit(gpu: str) -> tuple[float, ...]:
+    def mismatch(gpu: str) -> tuple[float, ...]:
         model = models()[gpu]
         if not most:
             return (abs(model.pcie_gbs - (facts.pcie_gbs or 31)),)
@@ -89,7 +89,7 @@ def likeliest_gpu(facts: NodeFacts) -> str:
         )
 
     linkable = (gpu for gpu, model in models().items() if model.vendor == facts.vendor and model.lanes)
-    return min(linkable, key=misfit)
+    return min(linkable, key=mismatch)
 
 
 def network_of(device: str) -> str | None:

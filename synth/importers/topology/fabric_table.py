@@ -15,8 +15,6 @@ import re
 from collections import Counter
 from dataclasses import replace
 
-import msgspec
-
 from synth.importers.topology.facts import NetworkFacts, Plug, Trunk
 from synth.importers.topology.node_table import nic_gbs, nic_rate
 from synth.importers.topology.text import some
@@ -52,7 +50,7 @@ def fit_node(node: Node, network: NetworkFacts, notes: list[str]) -> tuple[Node,
         "order."
     )
     shared = tuple((nics[gpu * seen // node.gpus],) for gpu in range(node.gpus))
-    return msgspec.structs.replace(node, summary="", aliases=(), gpu_nics=shared), nics
+    return node.altered(gpu_nics=shared), nics
 
 
 def fabric_table(

@@ -6,7 +6,10 @@ import itertools
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
+import numpy as np
+
 from synth.importers.topology.facts import Distance, NodeFacts, Pair, Wiring
+from synth.topology.cables import components
 from synth.topology.hostlists import compress_hosts, expand_hosts
 from synth.topology.schema import Link, Node
 from synth.units import parse_rate
@@ -77,9 +80,8 @@ def pcie_tree(facts: NodeFacts, used_nics: Iterable[int], pcie_gbs: float) -> tu
     ends: dict[tuple[str, float], list[str]] = {}
     for above, parts in below.items():
         for part in parts:
-            ends.setdefault((above, facts.link_gbs.get(part) or stated.get(part) or pcie_gbs), []).append(
-                part
-            )
+            rate_gbs = facts.link_gbs.get(part) or stated.get(part) or pcie_gbs
+            ends.setdefault((above, rate_gbs), []).append(part)
     rows = [*ends.items(), *(((socket, pcie_gbs), sockets[i + 1 :]) for i, socket in enumerate(sockets[:-1]))]
     return list(below), [
         Link(between=(above, ",".join(compress_hosts(parts))), bandwidth=_rate(rate_gbs), kind="pcie")
@@ -98,12 +100,8 @@ def _within(facts: NodeFacts, nics: Mapping[int, tuple[Distance, ...]], limit: D
 
 
 def _groups(gpus: int, pairs: Iterable[Pair]) -> list[list[int]]:
-    label = list(range(gpus))
-    for a, b in pairs:
-        if label[a] != label[b]:
-            low, high = sorted((label[a], label[b]))
-            label = [low if own == high else own for own in label]
-    return [[gpu for gpu in range(gpus) if label[gpu] == own] for own in sorted(set(label))]
+    part = components(gpus, *np.array(list(pairs), np.int64).reshape(-1, 2).T)
+    return [np.flatnonzero(part == number).tolist() for number in range(part.max() + 1)]
 
 
 def _parts(prefix: str, numbers: Iterable[int]) -> str:

@@ -35,9 +35,13 @@ class Text:
         return self.content.count("\n", 0, offset) + 1
 
 
+def without_escapes(content: str) -> str:
+    return _ESCAPES.sub("", content)
+
+
 def cleaned(name: str, content: str) -> Text:
     """Without terminal codes and odd spaces. Every line keeps its number."""
-    return Text(name, _SPACES.sub(" ", _ESCAPES.sub("", content)))
+    return Text(name, _SPACES.sub(" ", without_escapes(content)))
 
 
 def table_lines(text: Text) -> list[str]:

@@ -23,8 +23,8 @@ from synth.importers.topology.formats import read_facts
 from synth.importers.topology.node_links import wiring_of
 from synth.importers.topology.node_table import nic_gbs
 from synth.topology import catalogue
-from synth.topology.hostlists import compress_hosts, expand_hosts, natural_order
-from synth.topology.launchers import Job, job_from_environment
+from synth.topology.hostlists import compress_hosts, natural_order, ranks_text
+from synth.topology.launchers import Job, hosts_of, job_from_environment
 from synth.topology.schema import Description
 from synth.units import counted
 
@@ -60,12 +60,10 @@ def describe_this_machine(like: str | None = None, nodes: int | None = None) -> 
         notes.append("No launcher gives the number of nodes, so there is one.")
     imported = combine([("auto", facts)] if facts and not name else [], name or like, count or 1)
     gpus = (imported.gpus or 0) // imported.nodes
-    hosts = expand_hosts(
-        os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_JOB_NODELIST", ""), "Slurm"
-    )
+    hosts = hosts_of(imported.nodes, os.environ) or ()
     return msgspec.structs.replace(
         imported.description,
-        hosts=tuple(compress_hosts(hosts)) if len(set(hosts)) == len(hosts) == imported.nodes else (),
+        hosts=tuple(compress_hosts(hosts)) if len(set(hosts)) == len(hosts) else (),
         ranks=_ranks(job, gpus, imported.nodes, os.environ, notes),
         assumptions=(*notes, *imported.description.assumptions),
     )
@@ -169,8 +167,7 @@ def _ranks(
     if local == list(range(gpus)):
         return None
     notes.append(f"The job uses GPUs {','.join(map(str, local))} of each node.")
-    ranks = ",".join(compress_hosts(str(node * gpus + gpu) for node in range(nodes) for gpu in local))
-    return ranks.strip("[]")
+    return ranks_text(node * gpus + gpu for node in range(nodes) for gpu in local)
 
 
 def _sysfs(path: Path) -> str:

@@ -9,13 +9,13 @@ from functools import partial
 
 from synth import files
 from synth.files import StrPath
+from synth.importers.topology.text import without_escapes
 from synth.importers.traces import calls
 from synth.importers.traces.calls import RECEIVE, SEND, Signature, Trace
 from synth.kinds import Kind
 from synth.units import ELEMENT_BYTES
 
 _MAX_LINE = 1 << 16
-_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _CALL = re.compile(
     r"(?:(?P<pid>[\w.-]{1,255}:\d+):\d+ (?P<device>\[\d+\]) )?NCCL INFO (?P<name>\w+): opCount (?P<op>\w+) "
     r"(?:\w+buff \S+ |acc \S+ )*count (?P<count>\d+) datatype (?P<type>\d+) op \d+ root (?P<root>\d+) "
@@ -62,9 +62,7 @@ def read_log(path: StrPath) -> Trace:
     processes: dict[object, _Process] = defaultdict(_Process)
     with files.streaming(path) as text:
         for line in iter(partial(text.readline, _MAX_LINE), ""):
-            for match in (
-                _CALL.finditer(_COLOURS.sub("", " ".join(line.split()))) if "opCount" in line else ()
-            ):
+            for match in _CALL.finditer(without_escapes(" ".join(line.split()))) if "opCount" in line else ():
                 if collective := calls.collective_named(match["name"]):
                     call, batch = _signature(collective, match), (match["comm"], match["op"])
                     processes[match["pid"], match["device"]].add(call, batch, int(match["root"]))

@@ -1,6 +1,6 @@
 """A cluster as the stock library sees it: scale-up domains, and what rings and direct sends get from it.
 
-Rates here are the data sheet's, so that an outline stays true when the constants change.
+Rates here are the data sheet's, so that the features stay true when the constants change.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _CHANNELS_PER_RAIL = 4
 
 
 @dataclass(frozen=True)
-class Outline:
+class Features:
     """Near is within a domain, far is between domains."""
 
     ranks: int
@@ -50,11 +50,11 @@ class Outline:
     def per_domain(self) -> int:
         return -(-self.ranks // self.domains)
 
-    def under(self, algorithm: str) -> Outline:
+    def under(self, algorithm: str) -> Features:
         return replace(self, far_gbs=self.other_far_gbs.get(algorithm, self.far_gbs))
 
 
-def outline_of(cluster: Cluster, kind: Kind, queue_pairs: int = 1, root: int = 0) -> Outline:
+def features_of(cluster: Cluster, kind: Kind, queue_pairs: int = 1, root: int = 0) -> Features:
     domain = domain_of_rank(cluster)
     firsts, sizes = np.unique(domain, return_index=True, return_counts=True)[1:]
     capacity = cluster.levels[0].capacity_gbs if cluster.levels else np.ones(1)
@@ -82,7 +82,7 @@ def outline_of(cluster: Cluster, kind: Kind, queue_pairs: int = 1, root: int = 0
         others = dict.fromkeys(("tree", "nvls_tree"), far_gbs(trees(len(sizes))))
     elif len(sizes) == cluster.ranks > 1 and kind in (Kind.ALLGATHER, Kind.REDUCESCATTER):
         others = {"pat": far_gbs(binomial_trees(len(sizes)))}
-    return Outline(
+    return Features(
         cluster.ranks,
         len(sizes),
         rails,
@@ -238,10 +238,10 @@ def _fill(link_gbs: Floats, shares: csr_array, usable: Ints) -> Floats:
     rising[usable] = 1
     while rising.any():
         demand = rising @ shares
-        room = np.divide(left_gbs, demand, out=np.full(len(links), np.inf), where=demand > 0)
-        rates_gbs += rising * room.min()
-        left_gbs = np.maximum(left_gbs - demand * room.min(), 0)
-        rising[shares @ (room <= room.min() * (1 + 1e-9)) > 0] = 0
+        slack = np.divide(left_gbs, demand, out=np.full(len(links), np.inf), where=demand > 0)
+        rates_gbs += rising * slack.min()
+        left_gbs = np.maximum(left_gbs - demand * slack.min(), 0)
+        rising[shares @ (slack <= slack.min() * (1 + 1e-9)) > 0] = 0
     return rates_gbs
 
 
