@@ -248,7 +248,7 @@ def _json_run(document: dict[str, Any]) -> _Run:
     devices = config.get("devices", [])
     run = _Run(
         test=_test(" ".join(document.get("args", ()))[:_MAX_LINE]),
-        launch="graph" if config.get("graph") else "stream",
+        launch="graph" if int(config.get("graph") or 0) else "stream",
         ranks=sum(not int(device.get("group") or 0) for device in devices) or None,
         hosts={str(device.get("hostname")) for device in devices},
         gpu=_gpu(str(devices[0].get("device_info"))) if devices else None,
