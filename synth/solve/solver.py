@@ -22,7 +22,7 @@ from synth.errors import InfeasibleError, LimitError
 from synth.kinds import Kind
 from synth.schedule import Moves, Schedule
 from synth.shifts import Shifts
-from synth.solve.choice.dealing import for_allreduce
+from synth.solve.choice.dealing import FEW_CHUNKS_HOPS, dealt_then_repaired, for_allreduce
 from synth.solve.ordering.slot_schedules import SlotSchedules
 from synth.solve.ordering.steps import Coalesce, Routing, route_hashes, runs_backwards
 from synth.solve.repair.adapting import repaired
@@ -37,6 +37,7 @@ from synth.solve.sketch import Sketch
 from synth.solve.templates.baselines import BASELINES
 from synth.solve.templates.exchanges import exchange_schedules, outer_exchanges
 from synth.solve.templates.gathered import gathered
+from synth.solve.tiered.axes import axis_by_axis, mesh_of
 from synth.solve.tiered.planning import TIERED_KINDS, tiered_schedules
 from synth.topology.domains import peer_domains
 from synth.topology.model import Cluster
@@ -116,16 +117,25 @@ class Solver:
             yield schedule
         if found:
             return
-        if ranged and self._needs_tiers:
-            with suppress(*[InfeasibleError] * (self._routes <= MAX_ROUTES)):
-                for schedule in tiered_schedules(
-                    self.cluster, self.kind, self.root, size_bytes, self._trees_for
-                ):
-                    self.budget.spend(schedule.rows / 200)
-                    found = True
-                    yield schedule
+        with suppress(*[InfeasibleError] * (self._routes <= MAX_ROUTES)):
+            for schedule in self._phased(size_bytes) if ranged else ():
+                self.budget.spend(schedule.rows / 200)
+                found = True
+                yield schedule
         if not found or self._routes <= _TIERED_ONLY_ROUTES:
             yield from self._listed(size_bytes, fits, max_peers)
+
+    def _phased(self, size_bytes: int) -> Iterator[Schedule]:
+        """Where routing each share by itself would be slow or coarse, or a root must feed many domains."""
+        cluster, kind = self.cluster, self.kind
+        if kind not in TIERED_KINDS or self.sketch or not self.templates or cluster.ranks <= _TIERED_RANKS:
+            return
+        if not kind.rooted and self._routes <= _TIERED_ORBITS * cluster.ranks:
+            return
+        if cluster.machine.network is not None and peer_domains(cluster).any():
+            yield from tiered_schedules(cluster, kind, self.root, size_bytes, self._trees_for)
+        elif not kind.rooted and kind is not Kind.ALLTOALL and (grid := mesh_of(cluster)) is not None:
+            yield axis_by_axis(grid, kind, size_bytes)
 
     def _replanned(self, size_bytes: int, fits: Fits, max_peers: int | None) -> Iterator[Schedule]:
         """Nothing if the ranks have changed, or the earlier chunks follow no routes or no longer fit."""
@@ -224,20 +234,6 @@ class Solver:
         is_broken = cluster.description.faults and cluster.ranks**2 > MAX_ROUTES
         return cluster.ranks * (cluster.ranks if is_broken else len(cluster.symmetry.representatives))
 
-    @cached_property
-    def _needs_tiers(self) -> bool:
-        """Where routing each share by itself would be slow or coarse, or a root must feed many domains."""
-        cluster = self.cluster
-        if (
-            self.kind not in TIERED_KINDS
-            or self.sketch
-            or not self.templates
-            or cluster.ranks <= _TIERED_RANKS
-        ):
-            return False
-        has_domains = cluster.machine.network is not None and bool(peer_domains(cluster).any())
-        return has_domains and (self.kind.rooted or self._routes > _TIERED_ORBITS * cluster.ranks)
-
     def _trees_for(self, members: Ints) -> list[Ints]:
         domain = Network(
             self.cluster, Shifts.trivial(len(members)), members=members, both_ways=self.kind is Kind.ALLREDUCE
@@ -316,10 +312,14 @@ class Solver:
         return sketch.allows(self.cluster, *((dst, src) if runs_backwards(self.kind) else (src, dst)))
 
     def _routed(self, goal: Goal, fits: Fits) -> Iterator[Schedule]:
-        solutions = _distinct(self._solutions(goal))
+        solutions = self._solutions(goal)
         if self.kind is Kind.ALLREDUCE:
-            solutions = _distinct(for_allreduce(solutions, self._router, goal, fits, self._any_split))
-        for solution in solutions:
+            if self._any_split and not self._solves_directly and self._routes > FEW_CHUNKS_HOPS:
+                best = self._best_healthy(goal)[:4]
+                solutions = _in_turn([dealt_then_repaired(each, self._router, goal, fits) for each in best])
+            else:
+                solutions = for_allreduce(_distinct(solutions), self._router, goal, fits, self._any_split)
+        for solution in _distinct(solutions):
             yield from self._ordered(solution.routing, self._relaxed.network)
             if solution.split in goal.splits:
                 yield from self._slots.schedules(solution.split)
@@ -328,19 +328,19 @@ class Solver:
         """Of the cluster as it is, and those of the healthy one, repaired."""
         streams = [self._solutions_of(self._router, goal)] if self._solves_directly else []
         if self._relaxed is not self._router:
-            healthy = self._solutions_of(self._relaxed, goal)
-            until = self.budget.spent + _HEALTHY_WORK * self.thoroughness
-            found = [next(healthy), *takewhile(lambda _: self.budget.lasts(until), healthy)]
-            families = {each.routing.name: None for each in sorted(_distinct(found), key=goal.badness)}
-            ranked = [
-                min((each for each in found if each.routing.name == name), key=goal.badness)
-                for name in families
-            ]
-            count = max(1, min(4, _REPAIRED_HOPS // self.cluster.ranks**2))
-            streams = [
-                repaired(each.routing, each.split, self._router, goal) for each in ranked[:count]
-            ] + streams
+            best = self._best_healthy(goal)[: max(1, min(4, _REPAIRED_HOPS // self.cluster.ranks**2))]
+            streams = [repaired(each.routing, each.split, self._router, goal) for each in best] + streams
         return _in_turn(streams)
+
+    def _best_healthy(self, goal: Goal) -> list[Solution]:
+        """The best solution of each family for the healthy cluster, the quickest first."""
+        healthy = self._solutions_of(self._relaxed, goal)
+        until = self.budget.spent + _HEALTHY_WORK * self.thoroughness
+        found = [next(healthy), *takewhile(lambda _: self.budget.lasts(until), healthy)]
+        families = {each.routing.name: None for each in sorted(_distinct(found), key=goal.badness)}
+        return [
+            min((each for each in found if each.routing.name == name), key=goal.badness) for name in families
+        ]
 
     def _solutions_of(self, router: Router, goal: Goal) -> Iterator[Solution]:
         is_alltoall = self.kind is Kind.ALLTOALL

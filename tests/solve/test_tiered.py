@@ -15,6 +15,7 @@ from synth.schedule.checker import check_schedule
 from synth.schedule.ranged import KINDS, RangedSchedule, Spreads
 from synth.schedule.stored import from_document, to_document
 from synth.solve.solver import Solver
+from synth.solve.tiered.axes import axis_by_axis, mesh_of
 from synth.solve.tiered.planning import tiered_schedules
 
 STORED = Path(__file__).parents[1] / "stored" / "schedule-3.json"
@@ -173,3 +174,25 @@ def test_a_further_fault_is_repaired_from_the_last_plan(run, tmp_path, collectiv
     assert (
         run("plan", "ndv5", "broadcast", "--size", "1MB", "--previous", tmp_path / "last.json").exit_code == 2
     )
+
+
+@pytest.mark.parametrize("name", ["mesh:3x5", "mesh:4x4", "mesh:2x3x4", "mesh:2x3x2x2"])
+@pytest.mark.parametrize("kind", [Kind.ALLGATHER, Kind.REDUCESCATTER, Kind.ALLREDUCE])
+def test_a_mesh_goes_axis_by_axis_over_its_own_links(name, kind):
+    cluster = synth.cluster(name)
+    for size_bytes in (64, 1 << 20):
+        schedule = axis_by_axis(mesh_of(cluster), kind, size_bytes)
+        assert passes(schedule) and passes(schedule.expanded)
+        assert cluster.paths(schedule.moves.src, schedule.moves.dst).reachable.all()
+
+
+def test_a_large_mesh_reaches_its_bound_and_other_graphs_are_no_meshes():
+    plan = synth.plan("mesh:20x31", "allgather", "64GB", target="schedule")
+    assert 0.97 < plan.point_to_point_bound_us / plan.time_us <= 1
+    assert all(mesh_of(synth.cluster(name)) is None for name in ("torus:4x4", "ring:8", "mesh:8", "dgx1"))
+
+
+def test_an_allreduce_with_faults_fits_xml_past_a_chunk_for_each_rank(tmp_path):
+    cluster = cluster_with(tmp_path, "ndv5", 66, {"node5/nic3": 0, "node30/nic1": 0.5, "node49/nic6": 0})
+    synth.plan(cluster, "allreduce", "1MB", effort="low").write(tmp_path / "plan.xml")
+    assert synth.verify(tmp_path / "plan.xml", cluster=cluster).ok

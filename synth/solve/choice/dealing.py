@@ -10,10 +10,14 @@ import numpy as np
 from synth.arrays import sort_order
 from synth.shifts import Shifts
 from synth.solve.ordering.steps import Routing, route_hashes
+from synth.solve.repair.adapting import repaired
 from synth.solve.router import Goal, Router, Solution
 from synth.solve.routing.demand import Fits, allreduce_splits
 from synth.solve.routing.routes import Routes
 from synth.solve.templates.hierarchy import Hierarchy
+
+FEW_CHUNKS_HOPS = 1 << 18
+"""The most hops of an allreduce that is repaired: a chunk for each of 512 ranks."""
 
 _MAX_HOPS = 1 << 20
 _SMALL_BYTES = 1 << 22
@@ -48,6 +52,20 @@ def for_allreduce(
             yield (result := whole.solution(solution.routing.name, routes, chunks, goal))
             if solution.split > 1 and ranks <= _REBALANCED_RANKS and solution.estimate.time_us == best_us:
                 yield whole.rebalanced(result, router.cut_us / ranks, goal)
+
+
+def dealt_then_repaired(healthy: Solution, router: Router, goal: Goal, fits: Fits) -> Iterator[Solution]:
+    """For so many ranks that a chunk for each would take too many detours, and too many steps."""
+    ranks = router.network.ranks
+    network = replace(router.network, symmetry=Shifts.trivial(ranks))
+    router = replace(router, network=network, cut_us=router.cut_us / ranks)
+    is_small = goal.share_bytes * ranks <= _SMALL_BYTES
+    most = int(router.hierarchy.domain_size.max()) if is_small else FEW_CHUNKS_HOPS // ranks
+    chunks = max(filter(fits, range(1, most + 1)))
+    routing = Routing(
+        healthy.routing.name, _dealt(healthy.routing, router.hierarchy, chunks), network.symmetry
+    )
+    return repaired(routing, chunks, router, Goal(goal.share_bytes * ranks, (chunks,), goal.max_peers))
 
 
 def _dealt(routing: Routing, hierarchy: Hierarchy, chunks: int) -> Routes:

@@ -77,7 +77,7 @@ class Stripes:
         hurt = np.flatnonzero((~carries & (weight > 0)).any(1))
         is_plain = not len(hurt) and np.ptp(weight[weight > 0]) < 1e-9
         pieces = min(int((weight > 0).sum()) * (1 if is_plain else _FINEST), most_pieces)
-        edges = _cut(weight, pieces)
+        edges = cut(weight, pieces)
         pace = passes * _SLACK / gbs.sum(1).mean()  # what all domains together can keep
         borrowed = np.zeros(len(weight))
         guests: list[Ints] = [np.zeros((0, 5), np.int64)]
@@ -112,12 +112,12 @@ def _spare(
 def _guest_ranges(domain: int, edges: Ints, is_guest: Bools, spare: Floats) -> Ints:
     """The guest stripes, end to end, cut in proportion to `spare`."""
     stripe_ends = np.cumsum(np.diff(edges) * is_guest)
-    rail_ends = _cut(spare, int(stripe_ends[-1]))[1:]
+    rail_ends = cut(spare, int(stripe_ends[-1]))[1:]
     cuts = np.unique([0, *stripe_ends, *rail_ends])
     stripe, rail = (np.searchsorted(ends, cuts[:-1], side="right") for ends in (stripe_ends, rail_ends))
     first = edges[stripe + 1] - stripe_ends[stripe] + cuts[:-1]
     return np.stack([0 * first + domain, stripe, rail, first, first + np.diff(cuts)], 1)
 
 
-def _cut(weight: Floats, count: int) -> Ints:
+def cut(weight: Floats, count: int) -> Ints:
     return np.asarray(np.rint(np.append(0, np.cumsum(weight)) / max(weight.sum(), 1e-300) * count), np.int64)
