@@ -23,7 +23,7 @@ from pathlib import Path
 import numpy as np
 from _constants import factors_for, ship
 from _sweeps import read_published
-from measure import print_table
+from measure import print_details, print_table
 
 import synth
 from synth.costmodel.fitting import fit, values_of
@@ -63,21 +63,23 @@ def summary(ratios):
     plans = {each: ratio for each, ratio in ratios.items() if each.has_plan}
     stock = {each: ratio for each, ratio in ratios.items() if not each.has_plan and each.in_catalogue}
     elsewhere = [ratio for each, ratio in ratios.items() if not each.has_plan and not each.in_catalogue]
-    yield "Known plans", *percentiles(plans.values()), "15%"
+    yield "Known plans", *percentiles(plans.values())
     large = (ratio[each.sizes >= 16 << 20] for each, ratio in stock.items())
-    yield "Stock library, catalogue machines, from 16 MiB", *percentiles(large), "8%"
-    yield "Stock library, catalogue machines, all sizes", *percentiles(stock.values()), "12%"
+    yield "Stock library, catalogue machines, from 16 MiB", *percentiles(large)
+    yield "Stock library, catalogue machines, all sizes", *percentiles(stock.values())
     linked = {each: ratio for each, ratio in stock.items() if models()[each.sweep.cluster.gpu.name].lanes}
     large = (ratio[each.sizes >= 16 << 20] for each, ratio in linked.items())
-    yield "The same without PCIe servers, from 16 MiB", *percentiles(large), "-"
-    yield "The same without PCIe servers, all sizes", *percentiles(linked.values()), "-"
-    yield "Stock library, other machines", *percentiles(elsewhere), "-"
+    yield "The same without PCIe servers, from 16 MiB", *percentiles(large)
+    yield "The same without PCIe servers, all sizes", *percentiles(linked.values())
+    yield "Stock library, other machines", *percentiles(elsewhere)
 
 
-def print_accuracy(title, ratios):
-    print_table(title, ["Sweeps", "Points", "Median error", "90th percentile", "Target"], summary(ratios))
+def print_accuracy(title, ratios, shipped):
+    header = ["Sweeps", "Points", "Median error", "90th percentile", "Median as shipped"]
+    rows = zip(summary(ratios), summary(shipped), strict=True)
+    print_table(title, header, ((*unseen, seen[2]) for unseen, seen in rows))
     right = list(orderings(ratios))
-    print(f"\nIt picks the faster of two known plans in {sum(right)} of {len(right)} cases (target: 95%).")
+    print(f"\nIt picks the faster of two known plans in {sum(right)} of {len(right)} cases.")
 
 
 def print_intervals(ratios):
@@ -107,15 +109,13 @@ def print_intervals(ratios):
         for name, p in parts.items()
         if p.any()
     ]
-    print_table(
-        "The intervals", ["Points", "Inside (target: 70% to 90%)", "Median width (target: 50%)"], rows
-    )
+    print_table("The intervals", ["Points", "Inside", "Median width"], rows)
     rows = [
         (name, "{:.2f} to {:.2f}".format(*np.percentile(some, TAILS)), "{} to {}".format(*RATIOS[name]))
         for name in RATIOS
         if len(some := measured[is_fitted & (kind == name)])
     ]
-    print_table("Measured over predicted", ["Regime", "From all sites", "In synth/intervals.py"], rows)
+    print_details("Measured over predicted", ["Regime", "From all sites", "In synth/intervals.py"], rows)
 
 
 def orderings(ratios):
@@ -154,10 +154,10 @@ def own_plans():
         curve.time_us(EVERY_SIZE)
         slowest_s = max(slowest_s, time.process_time() - start)
     count, median, high = percentiles([ratios])
-    yield f"Model against simulator, {count} plans: median, 90th percentile", f"{median}, {high}", "10%, -"
-    yield "The furthest apart", f"{min(ratios) - 1:+.0%}, {max(ratios) - 1:+.0%}", "-"
-    yield f"Predictions below the bound, of {2 * count * len(EVERY_SIZE):,}", below, 0
-    yield "Pricing an analysed plan at 1,000 sizes, at most", f"{slowest_s * 1e3:.2f} ms", "10 ms"
+    yield f"Model against simulator, {count} plans: median, 90th percentile", f"{median}, {high}"
+    yield "The furthest apart", f"{min(ratios) - 1:+.0%}, {max(ratios) - 1:+.0%}"
+    yield f"Predictions below the bound, of {2 * count * len(EVERY_SIZE):,}", below
+    yield "Pricing an analysed plan at 1,000 sizes, at most", f"{slowest_s * 1e3:.2f} ms"
 
 
 def main():
@@ -181,13 +181,15 @@ def main():
         ship(factors, logs, jacobian)
         return
     ratios = left_out(published, list(factors.values()), logs)
-    print_accuracy(f"Each of {len({each.site for each in published})} sites, left out of the fit", ratios)
-    print_intervals(ratios)
-    print_table("The worst sweeps", ["Sweep", "Median error", "Worst point"], worst(ratios))
     shipped = {each: each.ratios(each.shipped) for each in published}
-    print_accuracy("With the shipped constants, which flatter any sweep that they were fitted to", shipped)
+    sites = len({each.site for each in published})
+    print_accuracy(
+        f"{len(published)} sweeps of {sites} sites, each site left out of the fit", ratios, shipped
+    )
+    print_intervals(ratios)
+    print_details("The worst sweeps", ["Sweep", "Median error", "Worst point"], worst(ratios))
     if not arguments.sweeps_only:
-        print_table("The product's own plans", ["Check", "Result", "Target"], own_plans())
+        print_table("The product's own plans", ["Check", "Result"], own_plans())
 
 
 if __name__ == "__main__":

@@ -3,10 +3,11 @@
 import json
 import math
 import tempfile
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
-from measure import print_table, run_synth
+from measure import print_details, print_table, run_synth
 
 # The peers' own CPU seconds on one core: microsoft/msccl-tools@030a750 and astra-sim/tacos@1811f1f.
 SCCL = [
@@ -49,6 +50,14 @@ def sccl_rows():
         yield kind, f"{chunks}, {steps}, {rounds}", *ours, verdict, seconds
 
 
+def sccl_summary(points):
+    for kind, rows in groupby(points, key=lambda row: row[0]):
+        _, _, ours, cpu_s, _, theirs, seconds = zip(*rows, strict=True)
+        solved = [at for at, verdict in enumerate(theirs) if verdict != "unsolved"]
+        peer = len(solved), sum(ours[at] != theirs[at] for at in solved), max(seconds[at] for at in solved)
+        yield kind, len(ours), len(ours) - ours.count("unknown"), max(cpu_s, key=float), *peer
+
+
 def replay(plan, wraps, shape):
     """The slots that a stored allgather needs, found without any of synth's code."""
     ranks, axes = plan["ranks"], plan["symmetry"]["axes"]
@@ -78,7 +87,7 @@ def tacos_rows(folder):
         wraps, shape = graph.startswith("torus"), np.array(graph.split(":")[1].split("x"), int)
         ours = replay(json.loads((folder / "plan.json").read_text()), wraps, shape)
         bound = math.ceil((shape.prod() - 1) / (len(shape) * (1 + wraps)))
-        yield graph, ours, bound, f"{run.cpu_s:.2f}", f"{run.peak_mb:.0f}", slots, seconds
+        yield graph, ours, bound, f"{run.cpu_s:.2f}", slots, seconds
 
 
 def main():
@@ -91,9 +100,19 @@ def main():
         "SCCL's verdict",
         "SCCL's s",
     )
-    print_table("Exact points on a DGX-1", header, sccl_rows())
+    print_details("Each point", header, points := list(sccl_rows()))
+    header = (
+        "Collective",
+        "Points",
+        "Decided",
+        "Most CPU s",
+        "Decided by SCCL",
+        "Verdicts that differ",
+        "Its most s",
+    )
+    print_table("Exact points on a DGX-1", header, sccl_summary(points))
     with tempfile.TemporaryDirectory() as folder:
-        header = "Graph", "Slots", "Lower bound", "CPU s", "Peak MB", "TACOS's slots", "TACOS's s"
+        header = "Graph", "Slots", "Lower bound", "CPU s", "TACOS's slots", "TACOS's s"
         print_table("Allgather in time slots, one chunk per rank", header, tacos_rows(Path(folder)))
 
 

@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from measure import print_table, run_synth
+from measure import print_details, print_table, run_synth
 
 from synth.files import data_folder
 
@@ -49,11 +49,11 @@ def main():
             f"Link throughput with k dead NICs on {nodes} ndv4 nodes, against (8 - k)/8 of the healthy one"
         )
         header = "Fabric", "Collective", *(f"k = {dead}" for dead in counts), "Slowest plan, CPU s"
-        print_table(title, header, degradation(nodes, counts))
+        (print_table if nodes == 4 else print_details)(title, header, degradation(nodes, counts))
     header = "Hosts", "Busiest link, us", "Predicted, us"
-    print_table("Allreduce of 1 GiB on 8 nodes under two leaves and a 4:1 spine", header, host_orders())
+    print_details("Allreduce of 1 GiB on 8 nodes under two leaves and a 4:1 spine", header, host_orders())
     header = "Cluster", "GPUs", "CPU s", "Peak MB"
-    print_table("`synth topology show`, which also finds the symmetry", header, reading())
+    print_details("`synth topology show`, which also finds the symmetry", header, reading())
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import random
 import time
 
 import numpy as np
-from measure import print_table
+from measure import print_details, print_table
 
 from synth.fleet.diagnosis import diagnose
 from synth.fleet.placement import place
@@ -95,12 +95,13 @@ def main() -> None:
         ["Fabric", "Tests", "Rounds", "Plan, CPU s", "Judge, CPU s", "Planted", "Missed", "Wrongly accused"],
         (probe_row(name, fabric) for name, fabric in PROBED.items()),
     )
-    print_table(
-        "place: 128 shuffled ndv5 hosts in 4 pods",
-        ["Hosts", "tp", "pp", "ep", "CPU s", "Predicted gain on the shuffled list", "On the sorted list"],
-        (place_row(nodes, *sizes) for nodes in (128, 192) for sizes in SIZES),
-    )
-    print_table(
+    for nodes, show in ((128, print_table), (192, print_details)):
+        show(
+            "place: 128 shuffled ndv5 hosts in 4 pods",
+            ["Hosts", "tp", "pp", "ep", "CPU s", "Predicted gain on the shuffled list", "On the sorted list"],
+            (place_row(nodes, *sizes) for sizes in SIZES),
+        )
+    print_details(
         "place: 8 hosts against exhaustive search",
         ["pp", "ep", "As few leaves, and as close, as the best order"],
         (exhaustive_row(*sizes) for sizes in ((2, 2), (2, 4), (4, 2), (4, 1), (1, 4))),

@@ -14,7 +14,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from measure import print_table
+from measure import print_details, print_table
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import synth
@@ -56,7 +56,7 @@ def declined_calls():
     }.items():
         times_us = [[(switch(is_on), each_us(call))[1] for is_on in (False, True)] for _ in range(TURNS)]
         stock_us, ours_us = map(min, zip(*times_us, strict=True))
-        yield name, f"{stock_us:.1f}", f"{ours_us:.1f}", f"{ours_us - stock_us:.1f}", 15
+        yield name, f"{stock_us:.1f}", f"{ours_us:.1f}", f"{ours_us - stock_us:.1f}"
     dist.destroy_process_group()
 
 
@@ -102,7 +102,6 @@ def steps_without_a_plan():
             f"{stock_s * 1e3:.1f}",
             f"{ours_s * 1e3:.1f}",
             f"{statistics.median(changes):+.1%} ± {error:.1%}",
-            "1%",
         )
     ]
 
@@ -128,14 +127,12 @@ def served_calls():
 
 if __name__ == "__main__":
     os.environ["SYNTH_CACHE_DIR"] = (cache := tempfile.TemporaryDirectory()).name
-    header = ["Stock, ms", "Under synth, ms", "Median change", "Goal"]
+    header = ["Stock, ms", "Under synth, ms", "Median change"]
     print_table(
         "A step of examples/train.py on 2 gloo ranks, where no plan is predicted to win",
         header,
         in_ranks(steps_without_a_plan, 2),
     )
     header = ["Call", "Stages", "CPU us, without posting its messages"]
-    print_table("A served call of 1 KiB on 4 ranks", header, in_ranks(served_calls, 4))
-    print_table(
-        "A declined call", ["Call", "Stock, CPU us", "Under synth", "Added", "Goal"], declined_calls()
-    )
+    print_details("A served call of 1 KiB on 4 ranks", header, in_ranks(served_calls, 4))
+    print_table("A declined call", ["Call", "Stock, CPU us", "Under synth", "Added"], declined_calls())

@@ -8,7 +8,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from measure import print_table, run_synth
+from measure import print_details, print_table, run_synth
 
 import synth
 from synth.importers.loading import build
@@ -107,13 +107,12 @@ def pair_row(folder, name, names_hosts):
 def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        print_table(
-            "A step of a large model on ndv5; the last three columns are predicted",
-            ["Model", "GPUs", "Fabric", "CPU s", "Peak MB", "NCCL", "synth", "Bound"],
-            model_rows(folder),
-        )
+        header = ["Model", "GPUs", "Fabric", "CPU s", "Peak MB", "NCCL", "synth", "Bound"]
+        print_details("Each size", header, rows := list(model_rows(folder)))
+        largest = {(row[0], row[2]): row for row in rows}.values()
+        print_table("A step of a large model on ndv5; the last three columns are predicted", header, largest)
         print_table("A large profiler trace", ["Size", "Events", "CPU s", "Peak MB"], [trace_row(folder)])
-        print_table(
+        print_details(
             "NCCL's allreduce of 1 GiB over 8 nodes, predicted",
             ["Node", "One data-parallel group", "All 8 at once", "Ratio"],
             (sibling_row(folder, node) for node in ("p4d", "ndv4")),

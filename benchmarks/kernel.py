@@ -15,7 +15,7 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from measure import print_table
+from measure import print_details, print_table
 
 import synth
 from synth.torch import interception
@@ -121,7 +121,13 @@ def in_rank(folder):
             "Over MPI",
             "Of the copy rate",
         )
-        print_table(f"float32 on {RANKS} ranks", header, rows)
+        print_details(f"float32 on {RANKS} ranks", header, rows)
+        shown = [[f"{row[5]}, {row[6]}" for row in rows[at :: len(SIZES)]] for at in range(len(SIZES))]
+        print_table(
+            f"Speed-up over gloo, and over Open MPI: float32 on {RANKS} ranks",
+            ("Size", *(sys.argv[2:] or COLLECTIVES)),
+            ((format_size(size), *cells) for size, cells in zip(SIZES, shown, strict=True)),
+        )
     mpi.MPI_Finalize()
 
 

@@ -41,8 +41,13 @@ def run_synth(*arguments, check=True):
     return run
 
 
-def print_table(title, header, rows):
+def print_table(title, header, rows, file=None):
     """A Markdown table under its heading. Rows are printed as they come."""
-    print(f"\n### {title}\n\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
+    print(f"\n### {title}\n\n| {' | '.join(header)} |\n|{'---|' * len(header)}", file=file)
     for row in rows:
-        print(f"| {' | '.join(map(str, row))} |", flush=True)
+        print(f"| {' | '.join(map(str, row))} |", file=file, flush=True)
+
+
+def print_details(title, header, rows):
+    """A table on standard error, which docs/benchmarks.md leaves out."""
+    print_table(title, header, rows, sys.stderr)

@@ -1,8 +1,7 @@
-"""Predicted times of our MSCCL++ plans over NCCL's: the worst of each collective's sizes, and the best."""
+"""Predicted times of our MSCCL++ plans over NCCL's: from the best of each collective's sizes to the worst."""
 
 import sys
 
-import numpy as np
 from measure import print_table
 
 import synth
@@ -19,7 +18,7 @@ def row(sku, nodes, sizes):
     for kind in TUNED_KINDS:
         plans = [synth.plan(cluster, kind, max(size, 16 * cluster.ranks), target="mscclpp") for size in sizes]
         ratios = [plan.time_us / plan.baseline_us for plan in plans]
-        cells.append(f"{max(ratios):.2f} at {format_size(sizes[np.argmax(ratios)])}; {min(ratios):.2f}")
+        cells.append(f"{min(ratios):.2f}-{max(ratios):.2f}")
         print(sku, nodes, kind, *(f"{ratio:.2f}" for ratio in ratios), file=sys.stderr)
     return sku, nodes, *cells
 

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-from measure import print_table
+from measure import print_details, print_table
 
 import synth
 from synth.kinds import TUNED_KINDS
@@ -75,6 +75,16 @@ def against_measured(data):
             yield format_size(size_bytes), f"{time_us:.2f}", f"{theirs_us:.2f}", f"{time_us / theirs_us:.2f}"
 
 
+def summary(plans, sizes):
+    cases = {
+        "Hand-tuned plans, predicted": [(float(worst.split()[0]), float(best)) for *_, worst, best in plans],
+        "Azure's `ndv5` allreduce at each size, as published": [(float(ratio),) * 2 for *_, ratio in sizes],
+    }
+    for name, ratios in cases.items():
+        worst, best = np.transpose(ratios)
+        yield name, len(ratios), (worst <= 1).sum(), f"{worst.max():.3f}", f"{best.min():.3f}"
+
+
 def sizes_of(program):
     """Both ends of its range, as far as it can be selected there, and every power of four between."""
     unit = 16 * program.chunks
@@ -98,13 +108,17 @@ def main():
     title = (
         f"GB/s of the busiest thread block in the optimal time, `ndv4 --ideal`, 1 GiB (at most {BLOCK_GBS})"
     )
-    print_table(title, ["Nodes", *TUNED_KINDS], block_loads())
+    print_details(title, ["Nodes", *TUNED_KINDS], block_loads())
     if data:
         title = "Our predicted time over that of a hand-tuned plan, by the same model"
-        print_table(title, ["Their plan", "Sizes", "Worst", "Best"], against_hand_tuned(data))
+        print_details(
+            title, ["Their plan", "Sizes", "Worst", "Best"], plans := list(against_hand_tuned(data))
+        )
         title = "Allreduce on one `ndv5` node, launched from a graph, against Azure's plans as measured"
         header = ["Size", "Ours, predicted us", "Theirs, measured us", "Ratio"]
-        print_table(title, header, against_measured(data))
+        print_details(title, header, sizes := list(against_measured(data)))
+        header = ["Against", "Cases", "Ours no slower", "Worst", "Best"]
+        print_table("Our predicted time over that of others' plans", header, summary(plans, sizes))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from _requests import COLLECTIVES, request
-from measure import print_table
+from measure import print_details, print_table
 
 import synth
 from synth.planner import shipped
@@ -86,7 +86,11 @@ def templates(pool):
         (sku, nodes, size) for sku in ("ndv4", "ndv5") for nodes in (2, 4, 8) for size in ("1MiB", "1GiB")
     ]
     title = "Predicted time with `--no-templates`, over that with them"
-    print_table(title, ("SKU", "Nodes", "Size", *COLLECTIVES), pool.map(without_templates, cases))
+    rows = list(pool.map(without_templates, cases))
+    print_details(title, ("SKU", "Nodes", "Size", *COLLECTIVES), rows)
+    ratios = [float(ratio) for row in rows for ratio in row[3:]]
+    figures = sum(ratio <= 1.03 for ratio in ratios), f"{statistics.median(ratios):.3f}", f"{max(ratios):.3f}"
+    print_table(title, ("Cases", "Within 3%", "Median", "Most"), [(len(ratios), *figures)])
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 from _constants import _with_constant
-from measure import print_table
+from measure import print_details, print_table
 
 import synth
 from synth.collective import Collective
@@ -134,7 +134,7 @@ def main():
         header,
         errors,
     )
-    print_table(
+    print_details(
         "Allreduce in a graph, in us: ours, predicted / vLLM's, as published",
         ["GPUs", *map(format_size, SHOWN_BYTES)],
         gains,

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from graphs import random_graph
-from measure import print_table, run_synth
+from measure import print_details, print_table, run_synth
 
 COLLECTIVES = ("allgather", "reducescatter", "allreduce", "alltoall")
 BY_TIME = ("By time: busiest link", "By time: predicted time, as a share")
@@ -112,14 +112,12 @@ def scale(folder):
     def row(nodes, collective, size, target):
         output = folder / "plan"
         run = plan("ndv4", collective, size, "--nodes", nodes, "--ideal", "--target", target, "-o", output)
-        written_mb = output.stat().st_size / 2**20
-        shape = run.json["algorithm"], f"{link_share(run):.1%}", f"{written_mb:.1f}"
-        return f"{8 * nodes:,}", collective, size, target, *shape, *cost(run)
+        return f"{8 * nodes:,}", collective, size, target, f"{link_share(run):.1%}", *cost(run)
 
     cases = [(nodes, "alltoall", "1G", "msccl") for nodes in (8, 64, 80)]
     cases += [(128, collective, "1G", "msccl") for collective in COLLECTIVES]
     cases += [(16384, collective, "8G", "schedule") for collective in COLLECTIVES]
-    header = "GPUs", "Collective", "Size", "Target", "Algorithm", "Busiest link", "File MB", *COST
+    header = "GPUs", "Collective", "Size", "Target", "Busiest link", *COST
     print_table("Large ndv4 clusters, verified and written", header, (row(*case) for case in cases))
 
 
@@ -128,7 +126,7 @@ def baselines(folder):
         run = plan("ndv4", "allreduce", "1G", "--nodes", 32, "--target", "schedule", "--algorithm", algorithm)
         return algorithm, run.json["steps"], *cost(run)
 
-    print_table(
+    print_details(
         "Allreduce on 256 GPUs, as a schedule", ("Algorithm", "Steps", *COST), map(row, ("ring", "tree"))
     )
 

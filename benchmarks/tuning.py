@@ -7,7 +7,7 @@ import tempfile
 import time
 import timeit
 
-from measure import print_table, run_synth
+from measure import print_details, print_table, run_synth
 
 import synth
 from synth.planner import shipped
@@ -27,11 +27,10 @@ def lookup_rows(nodes):
         yield (
             f"`synth.lookup`, size as {label}",
             f"{1e6 * statistics.median(seconds) / 40 / len(given):.1f} us",
-            "20 us",
         )
     runs = [run_synth("lookup", "ndv5", "allreduce", "--nodes", nodes, "--size", "4MB") for _ in range(9)]
     wall_s, cpu_s = (statistics.median(getattr(run, key) for run in runs) for key in ("wall_s", "cpu_s"))
-    yield "`synth lookup`, whole command", f"{wall_s:.3f} s ({cpu_s:.3f} s of CPU)", "0.25 s"
+    yield "`synth lookup`, whole command", f"{wall_s:.3f} s ({cpu_s:.3f} s of CPU)"
 
 
 def tune_rows():
@@ -44,7 +43,7 @@ def tune_rows():
             )
         source = "table" if fabric == shipped.FABRIC and shipped.shelf_for(node, 8) else "solved"
         plans = sum(row["file"] is not None for row in run.json)
-        yield f"8 {node}, {fabric}", source, plans, f"{run.wall_s:.0f} s", f"{run.cpu_s:.0f} s", "120 s"
+        yield f"8 {node}, {fabric}", source, plans, f"{run.wall_s:.0f} s", f"{run.cpu_s:.0f} s"
 
 
 def recipe_rows(most_nodes):
@@ -53,19 +52,10 @@ def recipe_rows(most_nodes):
             if nodes <= most_nodes and (shelf := shipped.shelf_for(node, nodes)):
                 cluster, start = synth.cluster(node, nodes=nodes), time.process_time()
                 tables = map(shelf.with_schedules, shelf.tables)
-                sizes = [
-                    len(expand(cluster, Recipe.of(t, row))[0])
-                    for t in tables
-                    for row in t.rows
-                    if row.schedule
-                ]
-                yield (
-                    node,
-                    nodes,
-                    len(sizes),
-                    f"{sum(sizes) / 1e6:.0f} MB",
-                    f"{time.process_time() - start:.1f} s",
-                )
+                recipes = [Recipe.of(table, row) for table in tables for row in table.rows if row.schedule]
+                for recipe in recipes:
+                    expand(cluster, recipe)
+                yield node, nodes, len(recipes), f"{time.process_time() - start:.1f} s"
 
 
 def main():
@@ -75,13 +65,13 @@ def main():
     arguments = parser.parse_args()
     parts = arguments.parts or ["lookup", "tune", "recipes"]
     if "lookup" in parts:
-        print_table("Table lookup, median", ["Case", "Measured", "Target"], lookup_rows(arguments.most_nodes))
+        print_table("Table lookup, median", ["Case", "Measured"], lookup_rows(arguments.most_nodes))
     if "tune" in parts:
-        header = ["Cluster", "Source", "Plans", "Wall time", "CPU time", "Target"]
+        header = ["Cluster", "Source", "Plans", "Wall time", "CPU time"]
         print_table("`synth tune`: four collectives, 64 GPUs, empty cache", header, tune_rows())
     if "recipes" in parts:
-        header = ["Node", "Nodes", "Plans", "XML", "CPU time"]
-        print_table("Shipped recipes, expanded and verified", header, recipe_rows(arguments.most_nodes))
+        header = ["Node", "Nodes", "Plans", "CPU time"]
+        print_details("Shipped recipes, expanded and verified", header, recipe_rows(arguments.most_nodes))
 
 
 if __name__ == "__main__":

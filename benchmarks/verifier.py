@@ -81,7 +81,7 @@ def row(ranks):
     with tempfile.TemporaryDirectory() as folder, Path(folder, "plan.xml").open("wb", buffering=0) as stream:
         cells = [ranks, f"{len(program.steps):,}"]
         cells.append(timed(lambda: findings.extend(verify_program(program, same_bits=True))))
-        cells += [timed(lambda: write_program(program, stream)), f"{stream.tell() / 1e6:.0f} MB"]
+        cells.append(timed(lambda: write_program(program, stream)))
         cells.append(f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3:.0f} MB")
         cells.append(timed(lambda: verdicts.append(synth.verify(stream.name))))
     assert not findings and verdicts[0].ok, findings
@@ -93,7 +93,7 @@ if __name__ == "__main__":
         row(sys.argv[1])
     else:
         print(
-            "| GPUs | Steps | Verify | Write | File | Peak memory | Read and verify |\n" + "|---" * 7 + "|",
+            "| GPUs | Steps | Verify | Write | Peak memory | Read and verify |\n" + "|---" * 6 + "|",
             flush=True,
         )
         for ranks in GRIDS:  # a process each, for its own peak
