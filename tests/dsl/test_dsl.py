@@ -150,6 +150,6 @@ def test_what_a_file_prints_stays_out_of_the_results(tmp_path, capsys):
 
 
 def test_the_manuals_example_runs(tmp_path):
-    manual = (data_folder("algorithms").parent / "docs" / "dsl.md").read_text()
+    manual = (data_folder("algorithms").parent / "docs" / "algorithms.md").read_text()
     (tmp_path / "ring.py").write_text(manual.split("```python")[1].split("```")[0])
     assert synth.plan("ndv4", "allgather", "1MB", algorithm=tmp_path / "ring.py").steps == 7
