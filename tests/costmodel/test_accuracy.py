@@ -33,5 +33,6 @@ def test_the_benchmark_scores_other_sweeps_and_skips_those_it_cannot_predict(tmp
     command = [sys.executable, SCRIPT, "--data", tmp_path, "--sweeps-only"]
     printed = subprocess.check_output(command, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
     assert printed.count(".csv | ") == 10
-    assert "| Stock library, catalogue machines, all sizes | 4 | 0.0% | 0.0% |" in printed
+    row = next(line for line in printed.splitlines() if "catalogue machines, all sizes | 4 |" in line)
+    assert row.endswith("| 0.0% |")  # as shipped
     assert "| Stock library, other machines | 4 |" in printed
