@@ -133,9 +133,9 @@ def _lenders(cluster: Cluster, members: Ints, domain: Ints, island: Ints) -> dic
     for target in sorted(
         dict.fromkeys(island[nearest_first(firsts[0])].tolist()), key=lambda i: -domains_in[i]
     ):
-        offers = {rank: nearest_first(rank) for rank in firsts if (domain[rank], target) not in present}
-        if all(target in island[mates] for mates in offers.values()):
-            return {rank: int(mates[island[mates] == target][0]) for rank, mates in offers.items()}
+        candidates = {rank: nearest_first(rank) for rank in firsts if (domain[rank], target) not in present}
+        if all(target in island[mates] for mates in candidates.values()):
+            return {rank: int(mates[island[mates] == target][0]) for rank, mates in candidates.items()}
     raise TopologyError(
         f"No live rail joins all the hosts in the group of {cluster.rank_name(firsts[0])}. "
         "Leave the faulty host out."

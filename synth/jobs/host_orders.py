@@ -21,20 +21,20 @@ _SEARCH_CELLS = 60_000_000  # the work of the local search, counted so that it r
 
 
 @dataclass(frozen=True, eq=False)
-class Spread:
+class HostSpread:
     labels: Ints  # [level, host], innermost first
     slots: Sequence[tuple[Ints, Ints]]  # for each kind: [group, position in the order], and its copies
     is_dense: Sequence[bool]
 
     @staticmethod
-    def of(labels: Ints, groups: Sequence[Ints], is_dense: Sequence[bool], gpus: int) -> Spread:
+    def of(labels: Ints, groups: Sequence[Ints], is_dense: Sequence[bool], gpus: int) -> HostSpread:
         slots = []
         for ranks in groups:
             copies = Counter(tuple(dict.fromkeys(row)) for row in (ranks // gpus).tolist())
             width = max(map(len, copies))
             padded = [own + own[:1] * (width - len(own)) for own in copies]
             slots.append((np.array(padded), np.array(list(copies.values()))))
-        return Spread(labels.astype(np.int16), slots, is_dense)
+        return HostSpread(labels.astype(np.int16), slots, is_dense)
 
     def spans(self, orders: Ints, kind: int) -> Ints:
         """[level, order, group]: how many domains, leaves or pods the group is in."""
@@ -68,7 +68,7 @@ class Spread:
         return max(1, len(self.labels)) * (len(self.labels.T) + sum(s.size for s, _ in self.slots))
 
 
-def good_orders(spread: Spread, starts: Sequence[Ints], units: Sequence[int], stages: int) -> list[Ints]:
+def good_orders(spread: HostSpread, starts: Sequence[Ints], units: Sequence[int], stages: int) -> list[Ints]:
     """Sets of candidates with equal spread, the least first. Where there are few orders, all are there.
 
     `units` are the numbers of hosts in a row that hold whole dense groups. Each divides the next.
@@ -78,13 +78,13 @@ def good_orders(spread: Spread, starts: Sequence[Ints], units: Sequence[int], st
     ways = math.factorial(hosts) // math.prod(map(math.factorial, np.bincount(place).tolist()))
     if ways <= _MAX_ENUMERATED and ways * spread.cells <= _SEARCH_CELLS:
         return spread.classes(np.vstack([*starts, _arrangements(place)]))
-    seeds = list(starts)
+    warm_starts = list(starts)
     for pairs_first in (True, False):
         packed: Ints = np.argsort(place, kind="stable")
         for inner, outer in zip([1, *units], units, strict=False):
             packed = _packed(spread.labels, packed.reshape(-1, inner), outer // inner, pairs_first)
-        seeds += [packed, _along_pipelines(packed, units[-1], stages)]
-    ranked = spread.ranked(np.array(seeds))
+        warm_starts += [packed, _along_pipelines(packed, units[-1], stages)]
+    ranked = spread.ranked(np.array(warm_starts))
     improved = [_improved(spread, order, units, _SEARCH_CELLS // 2) for order in ranked[:2]]
     return spread.classes(np.vstack([ranked, *improved]))
 
@@ -151,7 +151,7 @@ def _along_pipelines(order: Ints, unit: int, stages: int) -> Ints:
     return order.reshape(-1, stages, unit).transpose(1, 0, 2).ravel()
 
 
-def _improved(spread: Spread, order: Ints, units: Sequence[int], cells: int) -> Ints:
+def _improved(spread: HostSpread, order: Ints, units: Sequence[int], cells: int) -> Ints:
     """Swaps whole units, and then hosts, for as long as that helps and the budget lasts."""
     is_moving = True
     while is_moving:

@@ -13,7 +13,7 @@ import numpy as np
 from synth.arrays import Bools, Floats, Ints
 from synth.errors import InputError, unknown_name
 from synth.jobs.flows import link_times_us
-from synth.jobs.host_orders import Spread, good_orders
+from synth.jobs.host_orders import HostSpread, good_orders
 from synth.jobs.model import SENDRECV, Call, Job
 from synth.kinds import Kind
 from synth.topology.hostlists import natural_order
@@ -80,11 +80,11 @@ def packed(cluster: Cluster, is_free: Bools, count: int) -> Ints:
     pool, chosen = np.flatnonzero(is_sound if is_sound.sum() >= count else is_free), []
     for level in reversed(outer_levels(cluster)):
         part = level.group[first[pool]]
-        room = np.bincount(part)
-        while room.max() < count:  # the largest parts whole, and the rest in the part that it fits best
-            chosen.append(pool[part == room.argmax()])
-            count, room[room.argmax()] = count - room.max(), 0
-        pool = pool[part == np.where(room >= count, room, np.inf).argmin()]
+        sizes = np.bincount(part)
+        while sizes.max() < count:  # the largest parts whole, and the rest in the part that it fits best
+            chosen.append(pool[part == sizes.argmax()])
+            count, sizes[sizes.argmax()] = count - sizes.max(), 0
+        pool = pool[part == np.where(sizes >= count, sizes, np.inf).argmin()]
     return np.concatenate([*chosen, pool[:count]])
 
 
@@ -109,11 +109,13 @@ class Ordering:
         return Ordering(cluster, job, [heaviest[key] for key, _ in weights.most_common()], ranks, busy)
 
     @functools.cached_property
-    def spread(self) -> Spread:
+    def spread(self) -> HostSpread:
         levels = outer_levels(self.cluster)
         labels = [np.unique(level.group[self.ranks[:, 0]], return_inverse=True)[1] for level in levels]
         groups, is_dense = [call.groups for call in self.calls], list(map(_is_dense, self.calls))
-        return Spread.of(np.array(labels).reshape(-1, len(self.ranks)), groups, is_dense, self.ranks.shape[1])
+        return HostSpread.of(
+            np.array(labels).reshape(-1, len(self.ranks)), groups, is_dense, self.ranks.shape[1]
+        )
 
     def times_us(self, order: Sequence[int]) -> list[float]:
         """Of each call of the job: the mean over its groups."""
@@ -138,7 +140,7 @@ class Ordering:
             stride = next(_stride(call) for call in self.calls if np.ptp(call.groups[0]) == width)
             if hosts % (unit := math.lcm(math.lcm(width + stride, per_host) // per_host, units[-1])) == 0:
                 units.append(unit)
-        sorted_spread = Spread(self.spread.labels[:, by_name], self.spread.slots, self.spread.is_dense)
+        sorted_spread = HostSpread(self.spread.labels[:, by_name], self.spread.slots, self.spread.is_dense)
         starts = [np.arange(hosts), np.argsort(by_name)]
         classes = good_orders(
             sorted_spread, starts, units, self.job.layout.size("pp") if self.job.layout else 1

@@ -15,7 +15,7 @@ from synth.jobs.arrangement import Arrangement
 from synth.jobs.flows import Flows
 from synth.jobs.hosts import by_host, outer_levels, packed, ranks_by_host
 from synth.jobs.options import LEAST_GAIN
-from synth.jobs.sharing import ALONE, Load, Traffic
+from synth.jobs.sharing import ALONE, CallTraffic, Load
 from synth.solve.choice.pinning import Pinning, pin_connections
 from synth.topology.model import LinkKind
 
@@ -70,7 +70,7 @@ class Fabric:
         return np.minimum(shares, 1)
 
 
-def _rates(job: Arrangement) -> Iterator[tuple[Traffic, float]]:
+def _rates(job: Arrangement) -> Iterator[tuple[CallTraffic, float]]:
     """Each call's traffic, and its message's bytes per microsecond of a step on an idle fabric."""
     step_us = job.step_us(ALONE)
     for call, price in zip(job.job.calls, job.prices(ALONE), strict=True):

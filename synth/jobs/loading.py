@@ -44,9 +44,9 @@ class Source:
     make: Callable[[int | None], Job]
     has_model: bool = True
 
-    def job(self, room: int | None) -> Job:
+    def job(self, free_ranks: int | None) -> Job:
         """Without the calls that move nothing."""
-        found = self.make(room)
+        found = self.make(free_ranks)
         calls = tuple(call for call in found.calls if call.group_size > 1 and call.groups.size and call.count)
         return replace(found, calls=calls, hosts=self.hosts)
 
@@ -121,24 +121,26 @@ def _source(path: Path, sizes: Mapping[str, int], options: Mapping[str, Any], st
     return Source(None, partial(_of_traces, path.name, read_traces(path), sizes, steps), has_model=False)
 
 
-def _of_model(path: Path, sizes: Mapping[str, int], options: Mapping[str, Any], room: int | None) -> Job:
+def _of_model(
+    path: Path, sizes: Mapping[str, int], options: Mapping[str, Any], free_ranks: int | None
+) -> Job:
     name = (path.absolute().parent.name if path.name == "config.json" else path.absolute().stem) or "model"
-    return derive(name, read_model(path), Layout.of(sizes, room), _workload(Workload(), options))
+    return derive(name, read_model(path), Layout.of(sizes, free_ranks), _workload(Workload(), options))
 
 
 def _of_traces(
-    name: str, traces: Sequence[Trace], sizes: Mapping[str, int], steps: int | None, room: int | None
+    name: str, traces: Sequence[Trace], sizes: Mapping[str, int], steps: int | None, free_ranks: int | None
 ) -> Job:
-    layout = Layout.of(sizes, max(trace.world_size or 0 for trace in traces) or room) if sizes else None
-    return observed(name, traces, layout, room, steps)
+    layout = Layout.of(sizes, max(trace.world_size or 0 for trace in traces) or free_ranks) if sizes else None
+    return observed(name, traces, layout, free_ranks, steps)
 
 
 def _of_file(
-    path: Path, file: JobFile, sizes: Mapping[str, int], options: Mapping[str, Any], room: int | None
+    path: Path, file: JobFile, sizes: Mapping[str, int], options: Mapping[str, Any], free_ranks: int | None
 ) -> Job:
     with located(path, files.read_text(path)), about("layout"):
         sizes, name = {**file.sizes(), **sizes}, file.name or path.stem
-        layout = Layout.of(sizes, room, file.order())
+        layout = Layout.of(sizes, free_ranks, file.order())
         found, calls = Job(name, layout.ranks, (), layout), [read_call(table, layout) for table in file.calls]
         ranks = max([layout.ranks, *(int(call.groups.max(initial=0)) + 1 for call in calls)])
         with about("model" if file.model else "calls"):

@@ -33,19 +33,19 @@ class _Seen:
 
 
 def observed(
-    name: str, traces: Sequence[Trace], layout: Layout | None, room: int | None, steps: int | None
+    name: str, traces: Sequence[Trace], layout: Layout | None, free_ranks: int | None, steps: int | None
 ) -> Job:
-    """`room` is how many ranks the cluster has left, if that is known. `steps` overrides the traces' own."""
+    """`free_ranks` is how many the cluster has left, if that is known. `steps` overrides the traces' own."""
     notes = [note for trace in traces for note in trace.notes][:1]
-    ranks = _world_size(name, traces, layout, room, notes)
+    ranks = _world_size(name, traces, layout, free_ranks, notes)
     sizes = {call.group_size for trace in traces for call in trace.counts}
     seen: dict[tuple[str, int, str, _Members], _Seen] = defaultdict(_Seen)
-    guess = cache(lambda size, rank: _guessed(size, rank, sizes, ranks, layout, notes))
+    inferred = cache(lambda size, rank: _inferred_group(size, rank, sizes, ranks, layout, notes))
     for trace in traces:
         for call, count in trace.counts.items():
             if call.group_size == 1 or ranks == 1 or not call.size_bytes or not count:
                 continue
-            members = call.members or guess(call.group_size, trace.rank or 0)
+            members = call.members or inferred(call.group_size, trace.rank or 0)
             collective, members, size_bytes = _completed(call, members, trace.rank or 0)
             like = round(math.log2(size_bytes)) if collective == Kind.ALLTOALLV else size_bytes
             own = seen[collective, like, call.dtype, tuple(np.subtract(members, min(members)).tolist())]
@@ -69,7 +69,7 @@ def observed(
 
 
 def _world_size(
-    name: str, traces: Sequence[Trace], layout: Layout | None, room: int | None, notes: list[str]
+    name: str, traces: Sequence[Trace], layout: Layout | None, free_ranks: int | None, notes: list[str]
 ) -> int:
     calls = [call for trace in traces for call in trace.counts]
     named = [max(call.members) + 1 for call in calls if call.members] + [(t.rank or 0) + 1 for t in traces]
@@ -83,13 +83,15 @@ def _world_size(
         )
     if ranks or layout:
         return layout.ranks if layout else max(ranks, least)
-    fills = room and room >= least and not any(room % (call.group_size or 1) for call in calls)
-    ranks = room if room and fills else least
+    fills = (
+        free_ranks and free_ranks >= least and not any(free_ranks % (call.group_size or 1) for call in calls)
+    )
+    ranks = free_ranks if free_ranks and fills else least
     notes.append(f"It does not say how many ranks the job has. {ranks} are assumed.")
     return ranks
 
 
-def _guessed(
+def _inferred_group(
     size: int, rank: int, sizes: set[int], ranks: int, layout: Layout | None, notes: list[str]
 ) -> _Members:
     """The group of a rank, where a trace tells only its size, or with 0 not even that."""

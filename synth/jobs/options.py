@@ -16,7 +16,7 @@ from synth.errors import InfeasibleError, SynthError
 from synth.jobs.bounds import shared_bound_us
 from synth.jobs.flows import Flows, planned_flows, stock_flows
 from synth.jobs.groups import Shape, shapes_of, with_stand_ins
-from synth.jobs.sharing import ALONE, Crowding, Load, Traffic
+from synth.jobs.sharing import ALONE, CallTraffic, Crowding, Load
 from synth.kinds import Kind
 from synth.planner.bounds import Bound
 from synth.planner.planning import plan
@@ -47,7 +47,7 @@ class Price:
     time_us: float
     bottleneck: str
     alone_us: float  # if it had its links to itself
-    traffic: Traffic
+    traffic: CallTraffic
     pair: Pair | None  # what the stock library runs there
     plan: Plan | None
 
@@ -58,7 +58,7 @@ class Option:
 
     pair: Pair | None = None
     plans: dict[Shape, Plan] = field(default_factory=dict)
-    traffic: Traffic | None = None  # of the plans
+    traffic: CallTraffic | None = None  # of the plans
 
 
 OWN_CHOICE = Option()
@@ -142,7 +142,7 @@ class Siblings:
     cluster: Cluster
     members: Ints  # [group, member]: ranks of the cluster
     queue_pairs: int
-    _traffic: dict[object, Traffic] = field(default_factory=dict)
+    _traffic: dict[object, CallTraffic] = field(default_factory=dict)
     _choices: dict[tuple[Stock, int], Pair] = field(default_factory=dict)
 
     @cached_property
@@ -161,11 +161,11 @@ class Siblings:
         ring = self.stock_traffic(Kind.ALLGATHER, "ring")
         return sorted(self.shapes, key=lambda shape: -ring.link_us[ring.links_of(shape)].max())[:most]
 
-    def stock_traffic(self, kind: Kind, algorithm: str) -> Traffic:
+    def stock_traffic(self, kind: Kind, algorithm: str) -> CallTraffic:
         if (kind, algorithm) not in self._traffic:
             flows = partial(stock_flows, self.cluster, kind, self.borrowing[0], algorithm)
             connections = self.queue_pairs * (1 if algorithm == "p2p" else _CHANNELS_PER_RAIL)
-            self._traffic[kind, algorithm] = Traffic(self.cluster, self.shapes, flows, connections)
+            self._traffic[kind, algorithm] = CallTraffic(self.cluster, self.shapes, flows, connections)
         return self._traffic[kind, algorithm]
 
     def price(self, option: Option, kind: Kind, size_bytes: int, load: Load) -> Price | None:
@@ -220,7 +220,9 @@ class Siblings:
             parts = ((made._compiled.schedule, self.borrowing[0], each.rows) for each, made in plans.items())
             return Flows.join(planned_flows(*part) for part in parts)
 
-        traffic = self._traffic.setdefault(tuple(plans.values()), Traffic(self.cluster, self.shapes, flows))
+        traffic = self._traffic.setdefault(
+            tuple(plans.values()), CallTraffic(self.cluster, self.shapes, flows)
+        )
         return Option(None, plans, traffic)
 
     def _price(self, option: Option, shape: Shape, kind: Kind, size_bytes: int, load: Load) -> Price | None:

@@ -59,7 +59,7 @@ class Crowding:
 
 
 @dataclass(frozen=True, eq=False)
-class Traffic:
+class CallTraffic:
     """Of all groups of one call. Times are for one byte of the message."""
 
     cluster: Cluster

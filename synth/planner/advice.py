@@ -75,8 +75,8 @@ def _padding_advice(call: Call, plan: Plan, replan: Callable[[int], Plan]) -> li
         chunks *= 2
     unit_bytes = math.lcm(chunks * element_bytes, 16 * plan.ranks)
     padded_bytes = -(-call.size_bytes // unit_bytes) * unit_bytes
-    has_room = plan.bandwidth_bound_us < _WORTHWHILE * plan.time_us
-    if padded_bytes == call.size_bytes or not has_room or target_for(call.target).fits(chunks, call):
+    may_gain = plan.bandwidth_bound_us < _WORTHWHILE * plan.time_us
+    if padded_bytes == call.size_bytes or not may_gain or target_for(call.target).fits(chunks, call):
         return []
     try:
         padded_us = replan(padded_bytes).time_us

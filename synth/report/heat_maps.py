@@ -15,7 +15,7 @@ from matplotlib.ticker import NullLocator
 
 from synth.arrays import Bools, Floats, Ints, group_rows
 from synth.report.drawing import INK, RED, WIDTH_INCHES, label, picture
-from synth.report.traffic import Traffic
+from synth.report.traffic import PlanTraffic
 from synth.topology.model import Cluster, LinkKind
 from synth.units import format_size
 
@@ -34,7 +34,7 @@ class _Side:
 
 
 @picture
-def stages_picture(traffic: Traffic, ranks: int) -> Figure:
+def stages_picture(traffic: PlanTraffic, ranks: int) -> Figure:
     phases = traffic.phases
     columns = 4 if len(phases) in (4, 7, 8) or len(phases) > 9 else 3
     rows = -(-len(phases) // columns)

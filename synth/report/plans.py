@@ -9,7 +9,7 @@ from synth.report.contents import Contents, Subject
 from synth.report.heat_maps import links_picture, stages_picture
 from synth.report.markup import Html, figure, table, tag
 from synth.report.timeline import MAX_SIMULATED_TRANSFERS, timeline_picture
-from synth.report.traffic import Traffic, traffic_of
+from synth.report.traffic import PlanTraffic, traffic_of
 from synth.topology.model import Cluster
 from synth.units import format_interval, format_size, format_time
 
@@ -56,7 +56,7 @@ def _facts(contents: Contents, subject: Subject) -> Iterator[tuple[str, str]]:
         yield "Verified", f"no, it is faulty: {subject.faults[0]}" if subject.faults else "yes"
 
 
-def _stages(cluster: Cluster, traffic: Traffic) -> Iterator[Html]:
+def _stages(cluster: Cluster, traffic: PlanTraffic) -> Iterator[Html]:
     per_cell = traffic.ranks_per_cell
     cells = f", summed over {per_cell} by {per_cell} ranks" * (per_cell > 1)
     yield tag("h3", "Stage by stage")

@@ -36,16 +36,16 @@ class Phase:
 
 
 @dataclass(frozen=True, eq=False)
-class Traffic:
+class PlanTraffic:
     phases: list[Phase]
     ranks_per_cell: int
     link_us: Floats  # of each link of the cluster: how long it needs for the plan's bytes
 
 
-def traffic_of(cluster: Cluster, sends: Sends, size_bytes: int) -> Traffic:
+def traffic_of(cluster: Cluster, sends: Sends, size_bytes: int) -> PlanTraffic:
     per_cell = -(-cluster.ranks // MAX_CELLS)
     if not len(sends.src):
-        return Traffic([], per_cell, np.zeros(len(cluster.rates_gbs)))
+        return PlanTraffic([], per_cell, np.zeros(len(cluster.rates_gbs)))
     stage, sent_bytes = np.unique(sends.stage, return_inverse=True)[1], sends.share * size_bytes
     first, pair = group_rows(sends.src, sends.dst)
     src, dst, symmetric = sends.src[first], sends.dst[first], sends.symmetry.order > 1
@@ -75,7 +75,7 @@ def traffic_of(cluster: Cluster, sends: Sends, size_bytes: int) -> Traffic:
     ]
     orbit = cluster.links.orbit if symmetric else np.arange(len(cluster.rates_gbs))
     orbit_us = np.bincount(orbit[routes.links], busy_us.sum(axis=0), len(orbit)).astype(float)
-    return Traffic(phases, per_cell, orbit_us[orbit])
+    return PlanTraffic(phases, per_cell, orbit_us[orbit])
 
 
 def _action(does: Bools) -> str:

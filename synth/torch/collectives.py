@@ -185,7 +185,7 @@ def _agree(
     decision = Contest(session, signature, settings, nominate, reduction=reduction).decide()
     with peers.conference.agreeing():
         prepared = decision.prepare(session, signature, reduction)
-        _require_room(session, signature, prepared, output, input)
+        _require_buffers(session, signature, prepared, output, input)
     return signature, session.announce(signature, prepared), reduction, decision.is_final
 
 
@@ -226,7 +226,7 @@ def _describe(signature: Signature, reduction: Reduction | None, schedule: Sched
     return f"{signature.kind}{size} of {signature.dtype}{root}{operator}{plan}"
 
 
-def _require_room(
+def _require_buffers(
     session: Session, signature: Signature, prepared: Prepared, output: Tensor, input: Tensor
 ) -> None:
     kind, runner, peers = signature.kind, prepared.runner, session.peers

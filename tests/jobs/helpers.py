@@ -40,8 +40,8 @@ def job_file(path, *calls, hosts=None, **layout):
     return path
 
 
-def loaded(path=(), room=None, **options):
-    return sources_of(path, **options)[0].job(room)
+def loaded(path=(), free_ranks=None, **options):
+    return sources_of(path, **options)[0].job(free_ranks)
 
 
 def summary(job):

@@ -164,7 +164,7 @@ def test_a_pickle_runs_no_code(tmp_path):
 
 def test_a_log_counts_one_process_and_says_what_it_takes_the_groups_to_be(tmp_path):
     (tmp_path / "nccl.log").write_text(LOG)
-    job = loaded(tmp_path / "nccl.log", room=32)
+    job = loaded(tmp_path / "nccl.log", free_ranks=32)
     assert summary(job) == {("allgather", 8, 1600): 2, ("allreduce", 4, 100): 2, ("alltoall", 4, 80): 1}
     assert [each.groups[0].tolist() for each in job.calls[:2]] == [list(range(0, 32, 4)), [0, 1, 2, 3]]
     assert "32 are assumed" in job.assumptions[0] and "4 apart" in job.assumptions[1]

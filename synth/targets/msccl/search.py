@@ -61,7 +61,7 @@ class _Try(NamedTuple):
 
 class _Search:
     def __init__(self, compiler: Compiler, budget: Budget) -> None:
-        self.compiler, self.budget, self.room = compiler, budget, compiler.room
+        self.compiler, self.budget, self.limits = compiler, budget, compiler.limits
         self.tried: dict[Parameters, _Try] = {}
         self.refusals: list[LimitError] = []
         schedule, self.collective = compiler.schedule, compiler.schedule.collective
@@ -69,7 +69,7 @@ class _Search:
         first, transfer = moves.transfers()
         chunks, src, dst = np.bincount(transfer), moves.src[first], moves.dst[first]
         far = crosses_network(compiler.cluster, src, dst)
-        self.chunk_bytes = self.room.call.size_bytes // self.collective.buffer_chunks
+        self.chunk_bytes = self.limits.call.size_bytes // self.collective.buffer_chunks
         self.sent, self.far_transfers = _most(moves.src), _most(src[far])  # by one rank
         self.visits = _most(src, dst)  # steps in which one pair talks
         self.operands = _most(sums.step, sums.dst, sums.chunk)
@@ -81,20 +81,20 @@ class _Search:
 
     def starts(self, near: Compiled | None) -> list[list[Parameters]]:
         """For latency, a pipeline, a ring, and without scratch. The best of each group is searched from."""
-        room, hops, kind = self.room, self.compiler.schedule.hops, self.collective.kind
+        limits, hops, kind = self.limits, self.compiler.schedule.hops, self.collective.kind
         split = max(1, self.collective.split // (self.collective.ranks if kind is Kind.ALLREDUCE else 1))
         protocol, slices = self._scale()
         is_small = protocol is not Protocol.SIMPLE or slices < 2
-        lean = Parameters(protocol, slices, room.blocks, lag=3)
+        lean = Parameters(protocol, slices, limits.blocks, lag=3)
         plain = replace(lean, buffered=True, parts=4 if is_small and self.operands > 2 else 1)
         plain = replace(plain, packed=is_small and (split == 1 or kind is Kind.ALLTOALL))
         quick = replace(plain, sharing=Sharing.ALL, helpers=False)
-        piped = replace(plain, blocks=room.blocks * 5 // 8)
+        piped = replace(plain, blocks=limits.blocks * 5 // 8)
         if split > 1 and not plain.packed:
             piped = replace(plain, count=1, slices=round(slices / split**0.5), lag=1, paced=True)
         elif kind is Kind.ALLREDUCE and not is_small:
             piped = replace(plain, count=1, slices=slices // 2)
-        stages = -(-self.visits // (room.limits.steps - 4))  # with fewer, one slice would overfill a block
+        stages = -(-self.visits // (limits.runtime.steps - 4))  # with fewer, one slice would overfill a block
         ring = replace(lean, sharing=Sharing.RELAYS, lag=0, stages=stages)
         starts = [quick, piped] if slices < 3 and split == 1 else [piped, quick]
         starts.append(replace(lean, stages=4, count=1, slices=slices // 4))
@@ -107,15 +107,17 @@ class _Search:
 
     def _scale(self) -> tuple[Protocol, int]:
         """The protocol that suits the size, and as many slices as balance a pipeline's fill and overhead."""
-        compiler, cluster, room = self.compiler, self.compiler.cluster, self.room
-        wire_us = busiest_link(cluster, compiler.schedule)[0] * room.call.size_bytes
+        compiler, cluster, limits = self.compiler, self.compiler.cluster, self.limits
+        wire_us = busiest_link(cluster, compiler.schedule)[0] * limits.call.size_bytes
         transfer_bytes, options = self.sent / compiler.transfers * self.chunk_bytes, []
         for protocol in compiler.protocols:
             rates = protocol_rates(cluster, protocol)
             send_us = transfer_bytes * rates.send_us_per_byte
             slice_us = rates.transfer_us + self.far_transfers * cluster.constant("network.message_us")
-            slices = max(1, min(math.sqrt(send_us / slice_us), room.limits.elements / 3 / compiler.transfers))
-            time_us = max(wire_us / rates.efficiency, send_us * 2 * compiler.transfers / room.blocks)
+            slices = max(
+                1, min(math.sqrt(send_us / slice_us), limits.runtime.elements / 3 / compiler.transfers)
+            )
+            time_us = max(wire_us / rates.efficiency, send_us * 2 * compiler.transfers / limits.blocks)
             time_us += compiler.schedule.hops * (rates.transfer_us + send_us / slices) + slices * slice_us
             time_us += bool(self.far_transfers) * rates.hop_us[LinkKind.NETWORK]
             options.append((time_us, protocol, round(slices)))
@@ -132,7 +134,7 @@ class _Search:
         """Those with the fewest steps, blocks or scratch."""
         protocols = self.compiler.protocols
         slices = 16 if self.collective.ranks == 1 else 1
-        plain = Parameters(protocols[-1], slices, self.room.blocks, sharing=Sharing.ALL, helpers=False)
+        plain = Parameters(protocols[-1], slices, self.limits.blocks, sharing=Sharing.ALL, helpers=False)
         yield from (plain, replace(plain, sharing=Sharing.NONE), replace(plain, count=1))
         yield replace(plain, count=1, sharing=Sharing.RELAYS, lag=0)
         yield replace(plain, count=FIFO_DEPTH[protocols[0]], protocol=protocols[0])
@@ -157,7 +159,7 @@ class _Search:
     def _changes(self, now: Parameters) -> list[Parameters]:
         """Those that gain most come first, since the budget may end."""
         (_, blocks, channels, count, elements), protocols = self.tried[now], self.compiler.protocols
-        finer = now.slices * (2 if 2 * elements - blocks < 1.1 * self.room.limits.elements else 1)
+        finer = now.slices * (2 if 2 * elements - blocks < 1.1 * self.limits.runtime.elements else 1)
         place, change = protocols.index(now.protocol), partial(replace, now)
         other = change(sharing=Sharing.ALL if now.sharing is Sharing.NONE else Sharing.NONE, lag=now.lag or 1)
         repacked = change(packed=not now.packed, count=Parameters.count)
@@ -177,7 +179,7 @@ class _Search:
             change(paced=not now.paced, lag=3 if now.paced else 1),
             change(stages=now.stages * 2),
             change(stages=now.stages // 2),
-            change(blocks=self.room.blocks),
+            change(blocks=self.limits.blocks),
             change(count=now.count * 4),
             repacked,
             change(buffered=not now.buffered),
@@ -187,7 +189,7 @@ class _Search:
             change(taper=2),
             change(blocks=blocks * 7 // 8),
             change(blocks=now.blocks * 5 // 4) if now.blocks < 2 * blocks else now,
-            change(slices=now.slices * 2, parts=now.parts // 2, blocks=self.room.blocks),
+            change(slices=now.slices * 2, parts=now.parts // 2, blocks=self.limits.blocks),
             change(slices=now.slices // 2, count=count // 2) if count > 1 else now,
             change(slices=now.slices * 2, count=now.count * 2),
             change(slices=now.slices // 2, parts=now.parts * 2),
@@ -204,7 +206,7 @@ class _Search:
             except LimitError as refusal:
                 self.refusals.append(refusal.with_traceback(None))
                 return
-            program, time_us = made.program, made.time_us(self.room.call.size_bytes)
+            program, time_us = made.program, made.time_us(self.limits.call.size_bytes)
             widest = program.steps.count.max(initial=1) // (parameters.parts * parameters.thickness.max())
             elements = np.bincount(program.blocks.rank[program.steps.block]).max(initial=0) + made.blocks
             self.tried[parameters] = _Try(time_us, made.blocks, made.channels, int(widest), int(elements))
@@ -212,12 +214,12 @@ class _Search:
 
     def _valid(self, wanted: Parameters) -> Parameters:
         """The nearest that divides the message. What cannot matter gets its default, to be tried once."""
-        limits, protocols = self.room.limits, self.compiler.protocols
+        runtime, protocols = self.limits.runtime, self.compiler.protocols
         buffered, packed = (
-            wanted.buffered and self.operands > 1 and limits.fuses,
+            wanted.buffered and self.operands > 1 and runtime.fuses,
             wanted.packed and self.gathers,
         )
-        lands = bool(self.operands) and (buffered or packed or not limits.fuses)
+        lands = bool(self.operands) and (buffered or packed or not runtime.fuses)
         parts = self._divisor(self.chunk_bytes, min(wanted.parts, 64)) if lands else 1
         tapers = (
             wanted.taper
@@ -235,15 +237,15 @@ class _Search:
             wanted,
             protocol=wanted.protocol if wanted.protocol in protocols else protocols[-1],
             slices=slices,
-            blocks=max(1, min(wanted.blocks, self.room.blocks)),
+            blocks=max(1, min(wanted.blocks, self.limits.blocks)),
             far_lanes=wanted.far_lanes if self.far_transfers else Parameters.far_lanes,
             stages=stages,
             lag=min(wanted.lag, 64 if slices > 2 else 1) if interleaves else 1,
-            count=min(wanted.count, limits.count),
+            count=min(wanted.count, runtime.count),
             parts=parts,
             buffered=buffered,
             packed=packed,
-            helpers=wanted.helpers or not (lands or packed or not self.room.call.in_place),
+            helpers=wanted.helpers or not (lands or packed or not self.limits.call.in_place),
             paced=wanted.paced and self.visits > 1 and self.collective.ranks <= _MOST_PACED_RANKS,
             taper=wanted.taper if tapers and slices > 2 else 0,
         )
@@ -251,7 +253,7 @@ class _Search:
     def _divisor(self, size_bytes: int, wanted: int) -> int:
         """The nearest count of equal parts. One that keeps whole vectors is taken if it is at all near."""
         counts = np.arange(1, _MOST_SLICES + 1)
-        counts = counts[size_bytes % (counts * ELEMENT_BYTES[self.room.call.dtype]) == 0]
+        counts = counts[size_bytes % (counts * ELEMENT_BYTES[self.limits.call.dtype]) == 0]
         distance = np.abs(np.log2(counts / max(wanted, 1))) + 1.5 * (
             size_bytes % (counts * _VECTOR_BYTES) > 0
         )

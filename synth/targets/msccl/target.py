@@ -21,7 +21,7 @@ from synth.shifts import Shifts
 from synth.targets.call import Call, Finding
 from synth.targets.msccl.compiling import Compiler
 from synth.targets.msccl.limits import LIMITS
-from synth.targets.msccl.lowering import Parameters, Room
+from synth.targets.msccl.lowering import CallLimits, Parameters
 from synth.targets.msccl.pricing import formula, simulator
 from synth.targets.msccl.pricing.layout import lay_out
 from synth.targets.msccl.pricing.timeline import timeline_of
@@ -42,9 +42,9 @@ class XmlTarget(Target[Program]):
     format = "XML with an <algo>"
 
     def max_peers(self, cluster: Cluster, call: Call) -> int | None:
-        room = Room.on(cluster, call)
-        room.require_ranks(cluster.ranks)
-        return min(room.blocks, room.channels * room.limits.peers_per_channel)
+        limits = CallLimits.on(cluster, call)
+        limits.require_ranks(cluster.ranks)
+        return min(limits.blocks, limits.channels * limits.runtime.peers_per_channel)
 
     def fits(self, chunks: int, call: Call) -> bool:
         return chunks <= LIMITS[self.name].offset + 1 and call.elements % chunks == 0

@@ -9,7 +9,7 @@ from synth.protocols import Protocol
 from synth.schedule import Moves, Schedule
 from synth.schedule.checker import check_schedule
 from synth.targets.call import Call
-from synth.targets.msccl.lowering import Lowerer, Parameters, Room, Sharing
+from synth.targets.msccl.lowering import CallLimits, Lowerer, Parameters, Sharing
 
 KINDS = [kind for kind in Kind if kind is not Kind.ALLTOALLV]
 
@@ -22,8 +22,8 @@ def lower(schedule, parameters=None, *, per_node=8, multiprocessors=108, size_by
     parameters = parameters or Parameters()
     size_bytes = size_bytes or schedule.collective.buffer_chunks * chunks_per_chunk(parameters) * 1024
     call = {"target": "msccl", "min_bytes": size_bytes, "max_bytes": 2 * size_bytes - 1, **call}
-    room = Room(Call(size_bytes=size_bytes, **call), multiprocessors)
-    return Lowerer(schedule, lambda a, b: a // per_node != b // per_node).lower(parameters, room, Budget())
+    limits = CallLimits(Call(size_bytes=size_bytes, **call), multiprocessors)
+    return Lowerer(schedule, lambda a, b: a // per_node != b // per_node).lower(parameters, limits, Budget())
 
 
 def schedule_of(kind, ranks, split, rows, root=0):

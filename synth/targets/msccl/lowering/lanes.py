@@ -13,7 +13,7 @@ import numpy as np
 from synth.arrays import Bools, Floats, Ints, group_rows, positions_within, row_keys, sort_order
 from synth.protocols import FIFO_DEPTH
 from synth.targets.msccl.lowering.layout import Far
-from synth.targets.msccl.lowering.parameters import Parameters, Room, Sharing
+from synth.targets.msccl.lowering.parameters import CallLimits, Parameters, Sharing
 from synth.targets.msccl.lowering.tasks import Tasks
 from synth.targets.msccl.program import NONE, Blocks
 
@@ -92,7 +92,9 @@ class Mates:
     patient: Bools  # its receives may be put off until the next message is sent
 
 
-def find_mates(tasks: Tasks, stages: Stages, parameters: Parameters, room: Room, chunk_bytes: int) -> Mates:
+def find_mates(
+    tasks: Tasks, stages: Stages, parameters: Parameters, limits: CallLimits, chunk_bytes: int
+) -> Mates:
     """Share blocks only where that cannot hang, with chunks of up to `chunk_bytes`.
 
     All blocks follow one order, in which a round's sends come before its receives. So a block that also
@@ -100,7 +102,7 @@ def find_mates(tasks: Tasks, stages: Stages, parameters: Parameters, room: Room,
     is safe if two messages do.
     """
     longest = stages.longest * parameters.thickness.max()
-    transfers = -(-longest // room.limits.chunks_per_transfer(parameters.protocol, chunk_bytes))
+    transfers = -(-longest // limits.runtime.chunks_per_transfer(parameters.protocol, chunk_bytes))
     depth = FIFO_DEPTH[parameters.protocol]
     safe = (transfers <= depth) & ~stages.local
     anyone = len(stages) if parameters.sharing is Sharing.ALL else NONE
@@ -117,7 +119,7 @@ def find_mates(tasks: Tasks, stages: Stages, parameters: Parameters, room: Room,
             best = best[np.sort(np.unique(side[best], return_index=True)[1])]
         sending[outgoing[best]] = receiving[incoming[best]] = incoming[best]
     roomy = (2 * transfers <= depth) & ~stages.local
-    fusing = parameters.sharing is Sharing.RELAYS and room.limits.fuses
+    fusing = parameters.sharing is Sharing.RELAYS and limits.runtime.fuses
     return Mates(sending, receiving, roomy & fusing, roomy & (parameters.sharing is Sharing.ALL))
 
 
@@ -136,28 +138,28 @@ class Lanes:
 
 
 def open_lanes(
-    stages: Stages, mates: Mates, least: Ints, parameters: Parameters, room: Room, ranks: int
+    stages: Stages, mates: Mates, least: Ints, parameters: Parameters, limits: CallLimits, ranks: int
 ) -> Lanes:
     """At `least` so many lanes for each stage, and more for the busiest, as far as blocks and channels go."""
-    group, groups = _channel_groups(stages, room, ranks)
+    group, groups = _channel_groups(stages, limits, ranks)
     channels = np.bincount(stages.pair, least * ~stages.local).max(initial=0) * groups
-    room.require("channels", channels, room.channels)
-    allowed = budget = min(parameters.blocks, room.blocks)
+    limits.require("channels", channels, limits.channels)
+    allowed = budget = min(parameters.blocks, limits.blocks)
     while True:
-        width = _widths(stages, mates, least, parameters, budget, room.channels // groups)
+        width = _widths(stages, mates, least, parameters, budget, limits.channels // groups)
         lanes = _assign_blocks(stages, mates, width, group, groups, ranks)
         if lanes.most_blocks <= allowed or np.array_equal(width, least):
-            room.require("thread blocks per GPU", lanes.most_blocks, room.blocks)
+            limits.require("thread blocks per GPU", lanes.most_blocks, limits.blocks)
             return lanes
         budget = min(budget - 1, budget * allowed // lanes.most_blocks)
 
 
-def _channel_groups(stages: Stages, room: Room, ranks: int) -> tuple[Ints, int]:
+def _channel_groups(stages: Stages, limits: CallLimits, ranks: int) -> tuple[Ints, int]:
     """A channel serves few peers, so stages are divided among groups of channels, by distance."""
     distance = np.unique((stages.receiver - stages.sender) % ranks, return_inverse=True)[1]
     pairs = np.flatnonzero((np.diff(stages.pair, prepend=-1) != 0) & ~stages.local)
     groups = 1
-    while room.limits.peers_per_channel < max(
+    while limits.runtime.peers_per_channel < max(
         np.bincount(end[pairs] * groups + distance[pairs] % groups).max(initial=0)
         for end in (stages.sender, stages.receiver)
     ):

@@ -1,4 +1,4 @@
-"""The choices that a lowering leaves open, and the room that a call leaves for them.
+"""The choices that a lowering leaves open, and the limits that a call sets them.
 
 More `slices` pay where one block is slower than the link, or stages should overlap, and more `stages` let the
 runtime's own iterations do the overlapping. A `lag` of 0 lets steps fuse. A low `count` shares out a long
@@ -69,7 +69,7 @@ class Parameters:
 
 
 @dataclass(frozen=True)
-class Room:
+class CallLimits:
     """The runtime's limits, narrowed by the GPU and by the call."""
 
     call: Call
@@ -77,23 +77,23 @@ class Room:
     buffer_bytes: int = BUFFER_BYTES
 
     @staticmethod
-    def on(cluster: Cluster, call: Call) -> Room:
+    def on(cluster: Cluster, call: Call) -> CallLimits:
         """A plan that ends with small buffers ends with larger ones, so it holds with or without a plugin."""
         buffer_bytes = min(BUFFER_BYTES, int(cluster.constant("nccl.buffer_bytes")))
-        return Room(call, cluster.gpu.multiprocessors, buffer_bytes)
+        return CallLimits(call, cluster.gpu.multiprocessors, buffer_bytes)
 
     @cached_property
-    def limits(self) -> Limits:
+    def runtime(self) -> Limits:
         return LIMITS[self.call.target].with_buffer(self.buffer_bytes)
 
     @property
     def blocks(self) -> int:
-        most = min(self.limits.resident_blocks(self.multiprocessors), self.limits.awaited_block + 1)
+        most = min(self.runtime.resident_blocks(self.multiprocessors), self.runtime.awaited_block + 1)
         return min(most, self.call.max_blocks or most)
 
     @property
     def channels(self) -> int:
-        return min(self.limits.channels, self.call.max_channels or self.limits.channels)
+        return min(self.runtime.channels, self.call.max_channels or self.runtime.channels)
 
     def require(self, what: str, needed: float, limit: float, remedy: str = _ANOTHER_PLAN) -> None:
         """Refuse a plan that needs more of something than there is."""
@@ -104,11 +104,11 @@ class Room:
             )
 
     def require_ranks(self, ranks: int) -> None:
-        self.require("ranks", ranks, self.limits.ranks, "Use --target schedule or --target torch.")
+        self.require("ranks", ranks, self.runtime.ranks, "Use --target schedule or --target torch.")
 
     def require_chunks(self, chunks: int) -> None:
         """Refuse a chunk count that the runtime cannot address, or would not select at the call's size."""
-        self.require("chunks in a buffer", chunks, self.limits.offset + 1)
+        self.require("chunks in a buffer", chunks, self.runtime.offset + 1)
         if self.call.elements % chunks:
             raise LimitError(
                 f"The runtime takes a plan only if its {chunks} chunks divide the call's "
@@ -119,14 +119,14 @@ class Room:
     def require_elements(self, needed: int, ranks: int) -> None:
         """The loader holds one element for the plan, one for each rank, and then this rank's own."""
         what = f"XML elements per GPU (the plan, {ranks} GPUs, thread blocks and steps)"
-        self.require(what, 1 + ranks + needed, self.limits.elements)
+        self.require(what, 1 + ranks + needed, self.runtime.elements)
 
     def require_iterations(self, chunks: int, protocol: Protocol) -> None:
-        iterations = -(-self.call.max_bytes // (chunks * self.limits.payload_bytes[protocol]))
-        self.require("iterations", iterations, self.limits.iterations, "Lower --max-size, or use Simple.")
+        iterations = -(-self.call.max_bytes // (chunks * self.runtime.payload_bytes[protocol]))
+        self.require("iterations", iterations, self.runtime.iterations, "Lower --max-size, or use Simple.")
 
     def require_scratch(self, scratch_chunks: int, chunks: int) -> None:
-        self.require("chunks in a buffer", scratch_chunks, self.limits.offset + 1)
+        self.require("chunks in a buffer", scratch_chunks, self.runtime.offset + 1)
         needed, limit = -(-scratch_chunks * self.call.max_bytes // chunks), self.call.max_scratch_bytes
         if limit is not None and needed > limit:
             raise LimitError(

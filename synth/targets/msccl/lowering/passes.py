@@ -39,7 +39,7 @@ from synth.targets.msccl.lowering.lanes import Lanes, find_mates, find_stages, o
 from synth.targets.msccl.lowering.layout import Far, lay_out, pack
 from synth.targets.msccl.lowering.numbering import refined, renumbered
 from synth.targets.msccl.lowering.ordering import Ends, find_waits, fuse, order_ends
-from synth.targets.msccl.lowering.parameters import Parameters, Room
+from synth.targets.msccl.lowering.parameters import CallLimits, Parameters
 from synth.targets.msccl.lowering.steps import Slicing, drop_unused_scratch, sums_may_differ, write_steps
 from synth.targets.msccl.lowering.tasks import Runs, Tasks, cut_tasks, find_runs
 from synth.targets.msccl.lowering.timetable import make_timetable
@@ -61,16 +61,16 @@ class Lowerer:
         self._versions: dict[int, Versions] = {}
         self._tasks: dict[object, Tasks] = {}
 
-    def lower(self, parameters: Parameters, room: Room, budget: Budget) -> Program:
+    def lower(self, parameters: Parameters, limits: CallLimits, budget: Budget) -> Program:
         """The program, or a `LimitError`."""
-        call, collective, thickness = room.call, self.schedule.collective, int(parameters.thickness.sum())
+        call, collective, thickness = limits.call, self.schedule.collective, int(parameters.thickness.sum())
         collective = replace(collective, split=collective.split * parameters.parts)
         chunks = collective.buffer_chunks * thickness
-        room.require_chunks(chunks)
-        room.require_iterations(chunks, parameters.protocol)
-        tasks = self._cut(parameters, room, budget)
-        blocks, steps, scratch = _arrange(tasks, collective, self._far, parameters, room, budget)
-        room.require_scratch(int(scratch.max()), chunks)
+        limits.require_chunks(chunks)
+        limits.require_iterations(chunks, parameters.protocol)
+        tasks = self._cut(parameters, limits, budget)
+        blocks, steps, scratch = _arrange(tasks, collective, self._far, parameters, limits, budget)
+        limits.require_scratch(int(scratch.max()), chunks)
         lengths = np.array([collective.input_chunks, collective.output_chunks]) * thickness
         return Program(
             name=f"{collective.kind} {self.schedule.algorithm}",
@@ -90,38 +90,38 @@ class Lowerer:
             root=collective.root,
         )
 
-    def _cut(self, parameters: Parameters, room: Room, budget: Budget) -> Tasks:
+    def _cut(self, parameters: Parameters, limits: CallLimits, budget: Budget) -> Tasks:
         collective, parts = self.schedule.collective, parameters.parts
         seam = collective.split * parts if parameters.slices > 1 and collective.kind.shared_out else 0
-        count = min(parameters.count * parts, room.limits.count // int(parameters.thickness.max()))
-        key = (parts, room.call.target, room.call.in_place, seam, parameters.buffered, parameters.packed)
+        count = min(parameters.count * parts, limits.runtime.count // int(parameters.thickness.max()))
+        key = (parts, limits.call.target, limits.call.in_place, seam, parameters.buffered, parameters.packed)
         if (key, count) not in self._tasks:
             if not _is_small(self.schedule):
                 self._tasks.clear()
             if parts not in self._versions:
                 self._versions[parts] = trace(refined(self.schedule, parts))
-            runs = _find_runs(self._versions[parts], self._far, seam, parameters, room)
+            runs = _find_runs(self._versions[parts], self._far, seam, parameters, limits)
             budget.spend(2 + len(runs.values) / 1800)
             self._tasks[key, count] = cut_tasks(runs, count, count if parts == 1 else 1)
         return self._tasks[key, count]
 
 
-def _find_runs(versions: Versions, far: Far, seam: int, parameters: Parameters, room: Room) -> Runs:
+def _find_runs(versions: Versions, far: Far, seam: int, parameters: Parameters, limits: CallLimits) -> Runs:
     """The passes over single chunks."""
     sums = versions.operands > 0
-    lands = versions.ordered | (parameters.buffered & (versions.operands > 1)) | (not room.limits.fuses)
+    lands = versions.ordered | (parameters.buffered & (versions.operands > 1)) | (not limits.runtime.fuses)
     if parameters.packed:
         lands[versions.target[far(versions.rank[versions.source], versions.rank[versions.target])]] = True
-    values, read_at = place(versions, room.call.in_place)
+    values, read_at = place(versions, limits.call.in_place)
     values = add_chained_sums(values, versions, read_at, sums & ~lands)
-    values = add_buffered_sums(values, versions, read_at, sums & lands, room.limits.fused_reductions)
+    values = add_buffered_sums(values, versions, read_at, sums & lands, limits.runtime.fused_reductions)
     if parameters.packed:
         values = pack(values, far, seam)
     return find_runs(lay_out(values, far), versions.final, seam)
 
 
 def _arrange(
-    tasks: Tasks, collective: Collective, far: Far, parameters: Parameters, room: Room, budget: Budget
+    tasks: Tasks, collective: Collective, far: Far, parameters: Parameters, limits: CallLimits, budget: Budget
 ) -> tuple[Blocks, Steps, Ints]:
     """The blocks, their steps, and each rank's scratch chunks."""
     ranks, scratch = collective.ranks, tasks.scratch_chunks(collective.ranks)
@@ -129,10 +129,10 @@ def _arrange(
         nothing = np.zeros((len(fields(Steps)), 0), np.int32)
         idle = Blocks(*np.array([[0], [NONE], [NONE], [0]]))
         return idle, replace(Steps(*nothing), signals=np.zeros(0, bool)), scratch
-    room.require_elements(int(np.bincount(tasks.receiver).max()) * parameters.slices, ranks)
-    lanes, ends, waits = _spread(tasks, collective, far, parameters, room, budget)
+    limits.require_elements(int(np.bincount(tasks.receiver).max()) * parameters.slices, ranks)
+    lanes, ends, waits = _spread(tasks, collective, far, parameters, limits, budget)
     blocks, thickness = lanes.blocks, int(parameters.thickness.sum())
-    least_chunk_bytes = room.call.min_bytes // (collective.buffer_chunks * thickness)
+    least_chunk_bytes = limits.call.min_bytes // (collective.buffer_chunks * thickness)
     at_risk = parameters.protocol is Protocol.SIMPLE and sums_may_differ(ends, tasks, least_chunk_bytes)
     slicing = Slicing(parameters.thickness, collective.split, scratch)
     steps = write_steps(ends, tasks, waits, blocks, slicing, unmerged=tasks.ordered & at_risk)
@@ -140,23 +140,23 @@ def _arrange(
 
 
 def _spread(
-    tasks: Tasks, collective: Collective, far: Far, parameters: Parameters, room: Room, budget: Budget
+    tasks: Tasks, collective: Collective, far: Far, parameters: Parameters, limits: CallLimits, budget: Budget
 ) -> tuple[Lanes, Ends, tuple[Ints, Ints]]:
     """Deal the tasks out to blocks, and again with more lanes wherever a block gets too many steps."""
-    limit, slices, ranks = room.limits.steps, parameters.slices, collective.ranks
-    chunk_bytes = -(-room.call.max_bytes // (collective.buffer_chunks * int(parameters.thickness.sum())))
+    limit, slices, ranks = limits.runtime.steps, parameters.slices, collective.ranks
+    chunk_bytes = -(-limits.call.max_bytes // (collective.buffer_chunks * int(parameters.thickness.sum())))
     stages = find_stages(tasks, parameters.stages, ranks, far)
-    mates = find_mates(tasks, stages, parameters, room, chunk_bytes)
+    mates = find_mates(tasks, stages, parameters, limits, chunk_bytes)
     hosted = stages.local & (not parameters.helpers and ranks > 1)
     least = np.where(hosted, 0, -(-stages.tasks * slices // limit))
     while True:
-        lanes = open_lanes(stages, mates, least, parameters, room, ranks)
+        lanes = open_lanes(stages, mates, least, parameters, limits, ranks)
         budget.spend(5 + len(tasks) * slices * (1 + parameters.paced) / 2000)
         timetable = make_timetable(tasks, stages, lanes.width, parameters)
         ends = fuse(order_ends(tasks, stages, lanes, mates, timetable), tasks, stages, mates)
         waits = find_waits(ends, tasks)
         lengths = _lengths(ends, waits[0], lanes.blocks)
-        room.require_elements(int(np.bincount(lanes.blocks.rank, lengths + 1).max()), ranks)
+        limits.require_elements(int(np.bincount(lanes.blocks.rank, lengths + 1).max()), ranks)
         if lengths.max() <= limit:
             return lanes, ends, waits
         longest = np.zeros(len(stages), np.int64)
@@ -164,7 +164,7 @@ def _spread(
         wanted = np.minimum(-(-lanes.width * longest // limit), stages.jobs * slices)
         wider = np.maximum(least, wanted)  # also keeps the other stages from giving up lanes that they need
         if np.array_equal(wider, least):
-            room.require("steps per thread block", lengths.max(), limit)
+            limits.require("steps per thread block", lengths.max(), limit)
         least = wider
 
 
