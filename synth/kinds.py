@@ -40,6 +40,11 @@ class Kind(StrEnum):
         """Whether the message is one equal share per rank, so that the call's count is size / ranks."""
         return self not in (Kind.ALLREDUCE, Kind.BROADCAST, Kind.REDUCE, Kind.ALLTOALLV)
 
+    def buffer_lengths(self, length: int, ranks: int) -> tuple[int, int]:
+        """Of a rank's input and output, if the larger has this length."""
+        inputs = length // ranks if self in (Kind.ALLGATHER, Kind.GATHER) else length
+        return inputs, length // ranks if self in (Kind.REDUCESCATTER, Kind.SCATTER) else length
+
     def call_size(self, size_bytes: int, ranks: int, element_bytes: int) -> int:
         """The size that nccl-tests runs when asked for `size_bytes`: shares are rounded down to 16 bytes."""
         unit = 16 * ranks if self.shared_out else element_bytes

@@ -21,11 +21,12 @@ from synth.arrays import Ints
 from synth.errors import InputError
 from synth.files import StrPath
 from synth.importers import loading
-from synth.jobs.hosts import Ordering, by_host, host_names, outer_levels, ranks_of_hosts
+from synth.jobs.hosts import by_host, host_names, outer_levels, ranks_of_hosts
 from synth.jobs.joint import Fabric, arrange
 from synth.jobs.layout import Layout, does_not_divide, neighbours
 from synth.jobs.loading import Hosts, read_hosts, sources_of
 from synth.jobs.model import SENDRECV, Call, Job
+from synth.jobs.ordering import Ordering
 from synth.jobs.planning import as_given
 from synth.kinds import Kind
 from synth.topology.model import Cluster

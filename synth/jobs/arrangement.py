@@ -11,9 +11,10 @@ import numpy as np
 
 from synth.arrays import Ints
 from synth.errors import InfeasibleError, LimitError, SynthError
-from synth.jobs.hosts import Ordering, by_host, outer_levels
+from synth.jobs.hosts import by_host, outer_levels
 from synth.jobs.model import Call, Job
 from synth.jobs.options import LEAST_GAIN, OWN_CHOICE, PLAN_GAIN, Option, Price, Siblings, Workshop
+from synth.jobs.ordering import Ordering
 from synth.jobs.settings import Setting, settings_for
 from synth.jobs.sharing import Load
 from synth.kinds import TUNED_KINDS

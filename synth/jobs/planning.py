@@ -13,6 +13,7 @@ from synth.arrays import Ints
 from synth.errors import InputError
 from synth.files import StrPath
 from synth.importers import loading
+from synth.jobs.advice import with_advice
 from synth.jobs.arrangement import Arrangement
 from synth.jobs.bundles import bundle_folders, write_bundle
 from synth.jobs.hosts import ranks_of_hosts
@@ -76,7 +77,8 @@ def job(
 
 def plan_jobs(given: Fabric, *, keep_order: bool) -> tuple[list[JobPlan], Fabric]:
     separate, final = arrange(given, keep_order=keep_order)
-    return [job_plan(number, given, separate, final) for number in range(len(given.jobs))], final
+    plans = (job_plan(number, given, separate, final) for number in range(len(given.jobs)))
+    return list(map(with_advice, plans, given.jobs, final.jobs)), final
 
 
 def as_given(
@@ -143,8 +145,6 @@ def _placed(cluster: Cluster, source: Source, free: Ints, is_alone: bool) -> tup
             f"{counted(len(free), 'GPU')} for it. Give more --nodes, or change the layout."
         )
     if is_alone and found.ranks < len(free):
-        note = (
-            f"{found.name} runs on the first {found.ranks} of the {len(free)} GPUs. --hosts says otherwise."
-        )
+        note = f"{found.name} runs on the first {found.ranks} of the {len(free)} GPUs, for want of --hosts."
         found = replace(found, assumptions=(*found.assumptions, note))
     return found, free[: found.ranks]

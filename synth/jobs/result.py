@@ -3,30 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from synth.intervals import TOO_CLOSE, Spread, is_too_close
+from synth.intervals import Spread
 from synth.jobs.arrangement import Arrangement
 from synth.jobs.hosts import host_names
 from synth.jobs.joint import Fabric
-from synth.jobs.layout import ranks_text
 from synth.jobs.model import Call
 from synth.jobs.options import LEAST_GAIN, Option, Price
-from synth.jobs.settings import required_action
 from synth.jobs.sharing import ALONE, Load
 from synth.table import STOCK
-from synth.topology.hostlists import compress_hosts
-from synth.units import format_size, format_time
 
 PLAN, TUNER_ROW, SETTING, HOST_ORDER = "plan", "tuner row", "setting", "host order"
-
-_FAR_SLOWER = 2.0
-_LEAST_DELAY_US = 50.0  # of one call, below which a trace's time says little
-_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -126,6 +118,7 @@ class JobPlan:
 
 
 def job_plan(number: int, given: Fabric, separate: Fabric, final: Fabric) -> JobPlan:
+    """Still without its advice."""
     start, end, load = given.jobs[number], final.jobs[number], final.loads[number]
     job, baselines = end.job, start.prices(given.loads[number])
     columns = job.calls, end.options or [Option()] * len(job.calls), end.prices(load), baselines
@@ -135,7 +128,7 @@ def job_plan(number: int, given: Fabric, separate: Fabric, final: Fabric) -> Job
         job.step_us([getattr(call, key) for call in calls])
         for key in ("time_low_us", "time_us", "time_high_us")
     )
-    plan = JobPlan(
+    return JobPlan(
         name=job.name,
         ranks=job.ranks,
         layout=str(job.layout or "") or None,
@@ -155,8 +148,6 @@ def job_plan(number: int, given: Fabric, separate: Fabric, final: Fabric) -> Job
         variables=end.setting.variables if end.setting else {},
         warnings=tuple(f"Assumed: {note}" for note in (*end.cluster.assumptions, *job.assumptions)),
     )
-    advice = *_remedies(plan, start, end), *_findings(plan, end), *_slow_groups(start, calls)
-    return replace(plan, advice=tuple(dict.fromkeys(advice)))
 
 
 def _stock_means(start: Arrangement, end: Arrangement, load: Load) -> list[list[str]]:
@@ -210,76 +201,3 @@ def _call_plan(
         measured_us=None if call.measured_us is None else float(np.nanmax(call.measured_us)),
         bottleneck=price.bottleneck + ", shared" * is_shared,
     )
-
-
-def _remedies(plan: JobPlan, start: Arrangement, end: Arrangement) -> Iterator[str]:
-    if not np.array_equal(start.ranks, end.ranks):
-        yield (
-            f"Run on these hosts, in this order: {','.join(compress_hosts(plan.hosts))}. "
-            "`synth place --job` writes the host file."
-        )
-    if end.setting:
-        yield f"The stock library gains if you {end.setting.action}."
-    elif action := required_action(end.cluster, end.ranks):
-        yield f"The stock library would pair NICs on rails that are not joined, and fail. You must {action}."
-    if used := [f"{means}s" for means in (PLAN, TUNER_ROW) if any(means in c.means for c in plan.calls)]:
-        yield f"For the {' and '.join(used)}, write a bundle with `synth job -o DIR`, and `synth run DIR`."
-    if plan.baseline_us is None:
-        yield "The stock library cannot run all of this job's calls here. The plans relay."
-    elif plan.baseline_us <= plan.time_us:
-        yield "There is nothing to gain: keep the stock library as it is."
-    elif plan.baseline_us <= plan.time_us * LEAST_GAIN:
-        yield f"There is next to nothing to gain: {1 - plan.time_us / plan.baseline_us:.1%} of the time."
-    elif is_too_close(plan.time_us, plan.time_high_us, plan.baseline_us):
-        yield f"The gain is {TOO_CLOSE}."
-
-
-def _findings(plan: JobPlan, end: Arrangement) -> Iterator[str]:
-    if plan.time_us > plan.alone_us * LEAST_GAIN:
-        choose = " Without their `hosts`, synth would try to keep the jobs apart." * bool(end.job.hosts)
-        yield f"Other jobs make it take {plan.time_us / plan.alone_us:.2f}x as long as alone.{choose}"
-    lenders = {a: b for call in end.job.calls for a, b in end.siblings(call).borrowing[1].items()}
-    names = [
-        f"{end.cluster.rank_name(a)} that of {end.cluster.rank_name(b)}" for a, b in sorted(lenders.items())
-    ]
-    if names:
-        yield f"A GPU whose own NIC cannot reach its group borrows one: {_some(names)}."
-    if plan.overlap is None:
-        yield "Overlap with compute is not counted, so a step may gain less than its communication does."
-    else:
-        yield (
-            f"The trace shows overlap with compute for {plan.overlap:.0%} of the communication. The times "
-            f"count all of it; at that share, a step waits {format_time(plan.time_us * (1 - plan.overlap))}."
-        )
-
-
-def _slow_groups(start: Arrangement, calls: Sequence[CallPlan]) -> Iterator[str]:
-    """Groups whose quickest calls in a trace, which have least waiting in them, far exceed the prediction."""
-    sums: dict[tuple[int, ...], np.ndarray[Any, Any]] = {}
-    largest: dict[tuple[int, ...], CallPlan] = {}
-    for call, priced in sorted(zip(start.job.calls, calls, strict=True), key=lambda pair: pair[0].size_bytes):
-        if call.quickest_us is not None and priced.baseline_us:
-            for row in np.flatnonzero(~np.isnan(call.quickest_us)):
-                group = tuple(call.groups[row].tolist())
-                figures = call.count * np.array([call.quickest_us[row], priced.baseline_us, 1])
-                sums[group], largest[group] = sums.get(group, 0) + figures, priced
-    slow = {
-        group: seen_us / predicted_us
-        for group, (seen_us, predicted_us, count) in sums.items()
-        if seen_us > max(_FAR_SLOWER * predicted_us, predicted_us + count * _LEAST_DELAY_US)
-    }
-    for group in sorted(slow, key=lambda group: -slow[group])[:_NAMED]:
-        hosts = ",".join(compress_hosts(host_names(start.cluster, start.ranks[list(group)])))
-        ranks = _some(ranks_text(np.array(group)).split(","), 8)
-        example = f"{largest[group].collective} of {format_size(largest[group].size_bytes)}"
-        yield (
-            f"The group of ranks {ranks} on {hosts} is far slower than its links allow: "
-            f"its calls, such as {example}, took {slow[group]:.1f}x the prediction at best. "
-            "Look for a late rank, or test its links with `synth probe`."
-        )
-    if len(slow) > _NAMED:
-        yield f"In all, {len(slow)} of the {len(sums)} groups that the traces time are that slow."
-
-
-def _some(names: Sequence[str], most: int = _NAMED) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from synth.costmodel.curve import Curve, launch_us
+from synth.costmodel.curve import Curve
 from synth.costmodel.forwarding import FORWARDED, with_forwarding
 from synth.costmodel.stock import parse_algorithm, stock, stock_curve
 from synth.costmodel.traffic import require_queue_pairs
@@ -21,7 +21,7 @@ from synth.intervals import Spread
 from synth.kinds import Kind
 from synth.planner.bounds import lower_bound
 from synth.protocols import Protocol
-from synth.table import STOCK
+from synth.table import STOCK, parse_launch
 from synth.targets.registry import read_plan
 from synth.targets.target import NoSimulatorError, Target
 from synth.topology.model import Cluster
@@ -69,7 +69,7 @@ def cost(
     cluster = loading.cluster(cluster)
     several = size if isinstance(size, Iterable) and not isinstance(size, str) else [size]
     sizes = [parse_size(each) for each in several]
-    launch_us(cluster, launch)
+    launch = parse_launch(launch)
     require_queue_pairs(queue_pairs)
     if trace is not None:
         require_writable(trace)

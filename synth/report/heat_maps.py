@@ -17,7 +17,7 @@ from synth.arrays import Bools, Floats, Ints, group_rows
 from synth.report.drawing import INK, RED, WIDTH_INCHES, label, picture
 from synth.report.traffic import PlanTraffic
 from synth.topology.model import Cluster, LinkKind
-from synth.units import format_size
+from synth.units import counted, format_size
 
 _BLUES = ListedColormap(colormaps["Blues"](np.linspace(0.25, 1, 128)))
 _HEAT = colormaps["YlGnBu"].with_extremes(bad="white")
@@ -84,9 +84,8 @@ def links_picture(cluster: Cluster, busy: Floats) -> Figure:
         name = LinkKind(cables.kind[group[0]]).name.lower()
         if not in_host[group[0]]:
             name += ", between switches"
-        count = f"{len(group):,} link{'s' * (len(group) > 1)}"
         ends = dict.fromkeys(f"{end:.0f}%" for end in (percent[group].min(), percent[group].max()))
-        axes.set_title(f"{name}: {count}, busy {' to '.join(ends)}")
+        axes.set_title(f"{name}: {counted(len(group), 'link')}, busy {' to '.join(ends)}")
     bar = figure.colorbar(
         image, ax=panels, location="bottom", pad=0.1 / len(groups), aspect=40, shrink=0.5, format="{x:g}%"
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from synth.errors import VerificationError
+from synth.errors import LimitError, VerificationError
 from synth.protocols import Protocol
 from synth.units import ELEMENT_BYTES
 
@@ -29,6 +29,14 @@ class Call:
     @property
     def elements(self) -> int:
         return self.size_bytes // ELEMENT_BYTES[self.dtype]
+
+    def require(self, what: str, needed: float, limit: float, remedy: str) -> None:
+        """Refuse a plan that needs more of something than the target has."""
+        if needed > limit:
+            raise LimitError(
+                f"The limit on {what} is {limit:.0f} for {self.target} here, "
+                f"and this plan needs {needed:.0f}. {remedy}"
+            )
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from synth.errors import InputError, SynthError
 from synth.kinds import Kind
 from synth.targets.serving import VARIABLE, Serving
 from synth.torch.agreement import AbsenceError
-from synth.torch.operators import Call
+from synth.torch.call import Call
 from synth.torch.peers import is_capturing
 from synth.torch.reduction import Reduction
 from synth.torch.session import Declined, Group, Memo, Prepared, Session, session_of

@@ -20,7 +20,8 @@ import torch.distributed as dist
 
 from synth.targets.serving import INTERCEPT, is_disabled, is_first_rank
 from synth.torch import record
-from synth.torch.operators import OPERATORS, Call, Key
+from synth.torch.call import Call
+from synth.torch.operators import OPERATORS, Key
 from synth.torch.session import Group, forget_decisions, group_of, groups
 
 Kernel = Callable[..., Any]

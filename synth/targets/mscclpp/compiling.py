@@ -42,7 +42,7 @@ def max_peers(cluster: Cluster, call: Call) -> int | None:
             f"MSCCL++ takes only multiples of {limits.ALIGNMENT_BYTES} bytes, its buffer alignment. "
             f"Ask for {call.size_bytes + -call.size_bytes % limits.ALIGNMENT_BYTES} bytes."
         )
-    _require("bytes in a buffer", call.max_bytes, limits.BUFFER_BYTES, "Lower --size or --max-size.")
+    call.require("bytes in a buffer", call.max_bytes, limits.BUFFER_BYTES, "Lower --size or --max-size.")
     return min(limits.PORT_BUFFERS, _blocks(cluster, call) * limits.CHANNELS_PER_BLOCK // 2)
 
 
@@ -70,7 +70,9 @@ class Executor:
                 f"GPU. Use one of {', '.join(limits.SUMMED_TYPES)}, or another target."
             )
         max_peers(self.cluster, call)
-        _require("moves", len(schedule.moves) * schedule.symmetry.order, _MAX_MOVES, "Use --target torch.")
+        self.call.require(
+            "moves", len(schedule.moves) * schedule.symmetry.order, _MAX_MOVES, "Use --target torch."
+        )
 
     def abilities(self, parameters: Parameters) -> Abilities:
         call, in_ring = self.call, bool(parameters.pipelined and parameters.slots)
@@ -140,7 +142,7 @@ class Executor:
     def layout(self, program: Program, lanes: int, window_bytes: int, searching: bool = False) -> Layout:
         call, chunks = self.call, program.buffer_chunks * lanes
         for what, needed, limit in () if searching and lanes > 1 else self.needs(program):
-            _require(what, needed * lanes, limit, "Try another algorithm, or --target torch.")
+            self.call.require(what, needed * lanes, limit, "Try another algorithm, or --target torch.")
         if not fits(chunks, call):
             raise LimitError(
                 f"The size is no multiple of {limits.ALIGNMENT_BYTES} bytes for each chunk. Round it."
@@ -176,10 +178,10 @@ class Executor:
         )
         fixed_bytes, share = _scratch(program, layout)
         scratch_bytes = fixed_bytes + math.ceil(share * call.max_bytes)
-        _require("bytes of scratch", scratch_bytes, most_bytes, "Raise --max-scratch.")
-        _require("bytes of scratch", scratch_bytes, _most_scratch_bytes(program), remedy)
+        self.call.require("bytes of scratch", scratch_bytes, most_bytes, "Raise --max-scratch.")
+        self.call.require("bytes of scratch", scratch_bytes, _most_scratch_bytes(program), remedy)
         if window_bytes:
-            _require("rounds", -(-call.max_bytes // chunks // window_bytes), limits.ROUNDS, remedy)
+            self.call.require("rounds", -(-call.max_bytes // chunks // window_bytes), limits.ROUNDS, remedy)
         return layout
 
     def compiled(self, target: Target[ExecutionPlan], choice: Choice) -> Compiled:
@@ -278,10 +280,3 @@ def _most_scratch_bytes(program: Program) -> int:
 
 def _blocks(cluster: Cluster, call: Call) -> int:
     return min(cluster.gpu.multiprocessors, call.max_blocks or cluster.gpu.multiprocessors)
-
-
-def _require(what: str, needed: int, limit: int, remedy: str) -> None:
-    if needed > limit:
-        raise LimitError(
-            f"The limit on {what} is {limit} for mscclpp here, and this plan needs {needed}. {remedy}"
-        )

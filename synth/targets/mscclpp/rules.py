@@ -26,7 +26,6 @@ from itertools import islice
 import numpy as np
 
 from synth.costmodel.switches import unserved
-from synth.kinds import Kind
 from synth.targets.call import Finding
 from synth.targets.mscclpp import limits
 from synth.targets.mscclpp.program import BUFFERS, UNBOUNDED, ChannelTypes, ExecutionPlan, Gpu
@@ -82,8 +81,7 @@ def check_shape(plan: ExecutionPlan) -> list[Finding]:
 
 def _shape_faults(plan: ExecutionPlan) -> Iterator[Finding]:
     kind, length = plan.kind, plan.buffer_length
-    inputs = length // plan.ranks if kind in (Kind.ALLGATHER, Kind.GATHER) else length
-    outputs = length // plan.ranks if kind in (Kind.REDUCESCATTER, Kind.SCATTER) else length
+    inputs, outputs = kind.buffer_lengths(length, plan.ranks)
     if not length or (kind.shared_out and length % plan.ranks):
         yield Finding("limit", f"{counted(length, 'chunk')} cannot be shared among {plan.ranks} ranks.")
     if not plan.buffer_alignment or plan.buffer_alignment % limits.ALIGNMENT_BYTES:

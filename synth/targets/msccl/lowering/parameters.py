@@ -96,12 +96,7 @@ class CallLimits:
         return min(self.runtime.channels, self.call.max_channels or self.runtime.channels)
 
     def require(self, what: str, needed: float, limit: float, remedy: str = _ANOTHER_PLAN) -> None:
-        """Refuse a plan that needs more of something than there is."""
-        if needed > limit:
-            raise LimitError(
-                f"The limit on {what} is {limit:.0f} for {self.call.target} here, "
-                f"and this plan needs {needed:.0f}. {remedy}"
-            )
+        self.call.require(what, needed, limit, remedy)
 
     def require_ranks(self, ranks: int) -> None:
         self.require("ranks", ranks, self.runtime.ranks, "Use --target schedule or --target torch.")

@@ -9,7 +9,6 @@ from typing import SupportsIndex
 import numpy as np
 
 from synth.arrays import Bools, Ints, runs
-from synth.kinds import Kind
 from synth.targets.call import Finding
 from synth.targets.msccl.execution import spread
 from synth.targets.msccl.matching import Matching
@@ -125,11 +124,7 @@ class Memory:
 
 def buffer_lengths(program: Program) -> tuple[int, int]:
     """The chunks of the caller's input and output."""
-    length, share = program.buffer_length, program.buffer_length // program.ranks
-    return (
-        share if program.kind in (Kind.ALLGATHER, Kind.GATHER) else length,
-        share if program.kind in (Kind.REDUCESCATTER, Kind.SCATTER) else length,
-    )
+    return program.kind.buffer_lengths(program.buffer_length, program.ranks)
 
 
 def fused(program: Program) -> Bools:

@@ -34,8 +34,7 @@ def name(span: Span) -> str:
 
 def malformed(program: Program, report: Reporter) -> Iterator[Finding]:
     kind, length, ranks = program.kind, program.buffer_chunks, len(program.ranks)
-    inputs = length // max(ranks, 1) if kind in (Kind.ALLGATHER, Kind.GATHER) else length
-    outputs = length // max(ranks, 1) if kind in (Kind.REDUCESCATTER, Kind.SCATTER) else length
+    inputs, outputs = kind.buffer_lengths(length, max(ranks, 1))
     if not ranks or length < 1 or (kind.shared_out and length % ranks) or kind is Kind.ALLTOALLV:
         yield Finding("limit", f"{counted(length, 'chunk')} cannot be shared among {ranks} ranks.")
     if (program.input_chunks, program.output_chunks) != (inputs, outputs):
