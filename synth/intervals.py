@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 TOO_CLOSE = "too close to call: measure it"
 
+LEAST_SPEEDUP = 1.005  # less is printed as 1.00x, and called no gain
 LARGE_BYTES = 16 << 20
 RATIOS = {"one node": (0.83, 1.28), "network, small": (0.73, 2.49), "network, large": (0.86, 1.55)}
 """Measured over predicted times, with each site left out of the fit. `benchmarks/accuracy.py` prints them."""
@@ -50,4 +51,4 @@ class Spread:
 
 def is_too_close(time_us: float, time_high_us: float, baseline_us: float | None) -> bool:
     """Whether a gain is predicted, but the interval includes none."""
-    return baseline_us is not None and time_us < baseline_us <= time_high_us
+    return baseline_us is not None and LEAST_SPEEDUP * time_us <= baseline_us <= time_high_us

@@ -92,11 +92,5 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun if number == 1 else noun + ('es' if noun.endswith(('ch', 's')) else 's')}"
 
 
-def format_gap(time_us: float, bound_us: float) -> str:
-    """`is 12% above it`, or `takes 3.5x as long`."""
-    ratio = time_us / bound_us
-    return f"is {max(ratio - 1, 0):.0%} above it" if ratio < 2 else f"takes {ratio:,.1f}x as long"
-
-
 def format_interval(low_us: float, high_us: float) -> str:
     return f"{format_time(low_us)} to {format_time(high_us)}"

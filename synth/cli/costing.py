@@ -70,7 +70,7 @@ def command(
             *(format_time(time_us) for time_us in (each.time_us, each.simulated_us) if time_us is not None),
             format_interval(each.time_low_us, each.time_high_us),
             *([] if each.bound_us is None else [format_time(each.bound_us)]),
-            f"{each.size_bytes / each.time_us / 1e3:.1f} GB/s" if each.time_us else "",
+            _rate(each.size_bytes / each.time_us / 1e3) if each.time_us else "",
             each.bottleneck,
         )
         for each in predictions
@@ -78,3 +78,7 @@ def command(
     print_table(rows, ["size", "predicted", *simulated, "80% interval", *bound, "size/time", "bottleneck"])
     if assumed := predictions[0].assumed:
         click.echo(f"This rests on assumed constants: {', '.join(assumed)}. See `synth calibrate`.")
+
+
+def _rate(rate_gbs: float) -> str:
+    return f"{rate_gbs:.1f} GB/s" if rate_gbs >= 0.9995 else f"{rate_gbs * 1e3:.3g} MB/s"

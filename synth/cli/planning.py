@@ -10,7 +10,9 @@ import click
 from synth.cli import options
 from synth.cli.output import print_json, print_table, progress, warn
 from synth.files import require_writable
-from synth.units import counted, format_gap, format_interval, format_size, format_time
+from synth.intervals import LEAST_SPEEDUP
+from synth.targets.registry import LINKS_ONLY
+from synth.units import counted, format_interval, format_size, format_time
 
 if TYPE_CHECKING:
     from synth.planner.result import Plan
@@ -153,10 +155,7 @@ def _times(plan: Plan, library: str) -> Iterator[tuple[str, str]]:
     yield "Predicted time", f"{format_time(plan.time_us)}, held back by {plan.bottleneck}"
     yield "80% interval", format_interval(plan.time_low_us, plan.time_high_us)
     if plan.bound_us:
-        yield (
-            "Lower bound",
-            f"{format_time(plan.bound_us)} (the plan {format_gap(plan.time_us, plan.bound_us)})",
-        )
+        yield "Lower bound", f"{format_time(plan.bound_us)} (the plan {_gap(plan.time_us / plan.bound_us)})"
     if plan.point_to_point_bound_us > 1.01 * plan.bound_us:
         without = "for the bytes alone, without sums and broadcasts in the switch"
         yield "", f"{format_time(plan.point_to_point_bound_us)} {without}"
@@ -169,6 +168,10 @@ def _times(plan: Plan, library: str) -> Iterator[tuple[str, str]]:
             yield "Set-up of each call", f"{format_time(setup_us)} on the host; with that, {verdict}"
     else:
         yield f"{library}, predicted", _against_baseline(plan, library)
+
+
+def _gap(ratio: float) -> str:
+    return f"is {max(ratio - 1, 0):.0%} above it" if ratio < 1.995 else f"takes {ratio:,.1f}x as long"
 
 
 def _conditions(plan: Plan) -> Iterator[tuple[str, str]]:
@@ -187,9 +190,10 @@ def _conditions(plan: Plan) -> Iterator[tuple[str, str]]:
 def _against_baseline(plan: Plan, library: str) -> str:
     if plan.baseline_us is None:
         return "it cannot run on this cluster"
-    if plan.baseline_us <= plan.time_us:
+    if plan.baseline_us < LEAST_SPEEDUP * plan.time_us:
         return f"{format_time(plan.baseline_us)}: no slower than the plan, so use {library} at this size"
-    return f"{format_time(plan.baseline_us)} (the plan is {plan.baseline_us / plan.time_us:.2f}x as fast)"
+    gain = f"the plan is {plan.baseline_us / plan.time_us:.2f}x as fast"
+    return f"{format_time(plan.baseline_us)} ({gain}{', on links alone' * (plan.target == LINKS_ONLY)})"
 
 
 def _print_candidates(plan: Plan) -> None:

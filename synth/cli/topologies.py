@@ -8,6 +8,7 @@ import click
 
 from synth.cli import importing, options
 from synth.cli.output import print_json, print_table, progress
+from synth.units import counted
 
 _SHOWN_ROWS = 24
 
@@ -98,18 +99,26 @@ def export(cluster: str, output: str, as_json: bool, **settings: Any) -> None:
         click.echo(f"Wrote {output}, for {name}.")
 
 
+def _fabric(summary: dict[str, Any]) -> str:
+    nouns = {"planes": "plane", "switches": "switch", "ports": "port"}
+    counts = ", ".join(counted(summary[key], noun) for key, noun in nouns.items())
+    return f"{summary['fabric']}, {summary['routing']} routing; {counts}"
+
+
 def _print_summary(summary: dict[str, Any]) -> None:
     bases = [constant["basis"] for constant in summary["constants"].values()]
-    fabric = "{fabric}, {routing} routing; planes: {planes}, switches: {switches:,}, ports: {ports:,}"
     rows = [
         ("Cluster", summary["name"]),
         ("GPUs", "{gpus:,} {gpu}".format(**summary)),
         ("Nodes", f"{summary['nodes']:,}"),
         ("NICs", "{nics:,} {network}".format(**summary) if summary["nics"] else ""),
-        ("Fabric", fabric.format(**summary) if summary["fabric"] else ""),
+        ("Fabric", _fabric(summary) if summary["fabric"] else ""),
         ("Symmetry", " x ".join(map(str, summary["symmetry"])) or "none"),
         ("Constants", ", ".join(f"{bases.count(basis)} {basis}" for basis in sorted(set(bases)))),
-        *(("Fault", f"{name} has {share:.0%} left") for name, share in summary["faults"].items()),
+        *(
+            ("Fault", f"{name} has {share:.0%} of its rate" if share else f"{name} is out")
+            for name, share in summary["faults"].items()
+        ),
         *(("Assumed", assumption) for assumption in summary["assumptions"]),
     ]
     print_table(row for row in rows if row[1])
@@ -120,7 +129,7 @@ def _print_summary(summary: dict[str, Any]) -> None:
         ("Links", "Count", "GB/s each way", "Such as"),
     )
     if len(links) > _SHOWN_ROWS:
-        click.echo(f"... and {len(links) - _SHOWN_ROWS} more rates, which --json lists")
+        click.echo(f"... and {counted(len(links) - _SHOWN_ROWS, 'more rate')}, which --json lists")
     click.echo()
     levels = ((r["name"], f"{r['groups']:,}", f"{r['least_gbs']:g}") for r in summary["levels"])
     print_table(levels, ("Level", "Count", "GB/s into the narrowest"))

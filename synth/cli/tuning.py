@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from synth.cli import options, output
+from synth.table import STOCK
 from synth.units import format_size, format_time
 
 _HEADER = ("collective", "placement", "from", "to", "algorithm", "protocol", "channels", "at", "time", "NCCL")
@@ -64,6 +65,8 @@ def command(cluster: str, collectives: tuple[str, ...], as_json: bool, **setting
     output.print_table(map(_cells, bundle.rows), _HEADER)
     basis = "predicted, and corrected by the logs" if settings["measured"] else "predicted"
     click.echo(f"\nTimes are {basis}.")
+    if all(row["algorithm"] == STOCK and row["time_us"] == row["baseline_us"] for row in bundle.rows):
+        click.echo("There is nothing to gain: the stock library runs at every size.")
     click.echo(f"To use the bundle:  . {shlex.quote(str(bundle.path / 'env.sh'))}")
     if bundle.check:
         click.echo(f"To check it on GPUs:  sh {shlex.quote(str(bundle.path / 'check.sh'))}")

@@ -150,7 +150,7 @@ def _setting(cluster: Cluster, rails_by_host: Mapping[str, Bools]) -> tuple[str,
     )
     if names and not isinstance(cluster.description.node, str):
         return setting, variables
-    doubt = "by this machine's usual device names" if names else "taking nicN to be mlx5_N"
+    doubt = "by the usual device names of such nodes" if names else "taking nicN to be mlx5_N"
     return f"{setting} ({doubt}: see nvidia-smi topo -m)", variables
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from synth.arrays import Bools, runs
-from synth.intervals import TOO_CLOSE, is_too_close
+from synth.intervals import LEAST_SPEEDUP, TOO_CLOSE, is_too_close
 from synth.jobs.result import JobPlan
 from synth.planner.advice import stock_advice
 from synth.report.bandwidth import SIZES, Chart
@@ -17,8 +17,6 @@ from synth.report.drawing import printable
 from synth.report.markup import Html, table, tag
 from synth.targets.registry import LINKS_ONLY
 from synth.units import format_interval, format_size, format_time
-
-_LEAST_SPEEDUP = 1.005  # less would be printed as 1.00
 
 
 @dataclass(frozen=True)
@@ -41,9 +39,7 @@ class _Gain:
             for line in lines
         ]
         usual, least = chart.stock_us / np.min(times_us, axis=0)
-        return _Gain(
-            chart, float(usual.max()), int(SIZES[usual.argmax()]), usual >= _LEAST_SPEEDUP, least > 1
-        )
+        return _Gain(chart, float(usual.max()), int(SIZES[usual.argmax()]), usual >= LEAST_SPEEDUP, least > 1)
 
 
 def headline(contents: Contents) -> str:

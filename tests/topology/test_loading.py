@@ -203,7 +203,7 @@ def test_list_and_show(run):
     assert "Standard_ND96asr_v4" in run("topology", "list").stdout
     shown = json.loads(run("topology", "show", "p4d", "--nodes", 3, "--json").stdout)
     assert [shown[key] for key in ("gpus", "nodes", "nics", "assumptions")] == [24, 3, 12, []]
-    assert "node1/nic3 has 0% left" in run("topology", "show", EXAMPLES[0].with_name("faults.toml")).stdout
+    assert "node1/nic3 is out" in run("topology", "show", EXAMPLES[0].with_name("faults.toml")).stdout
 
 
 def test_the_catalogue_needs_no_numpy():
