@@ -2,12 +2,14 @@ import os
 import pty
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 from click.shell_completion import ShellComplete
 
 import synth
 from synth.cli import cli
+from synth.cli.planning import _shape
 
 
 @pytest.mark.parametrize(
@@ -47,3 +49,25 @@ def test_progress_shows_on_a_terminal_and_without_colour_if_asked():
     os.close(screen)
     assert b"[red]Lowering" in shown
     assert b"\x1b[3" not in shown
+
+
+@pytest.mark.parametrize(
+    "command, said",
+    [
+        ("plan ndv4 allreduce --size 1MB --ranks 3", "ndv4, 1 GPU, in place"),
+        ("plan ring:4 allgather --size 1MB --target schedule --effort low", "as fast, on links alone)"),
+        ("plan ring:4 allgather --size 64 --target torch --algorithm ring", "x as long)"),
+        ("topology show ndv4 --nodes 2 --fabric fat-tree", "1 plane, 1 switch, 16 ports"),
+        ("cost ndv4 nccl:allreduce --size 1K", " MB/s"),
+        ("cost ndv4 nccl:allreduce --size 1K --trace {folder}/trace.json", "Leave out --trace.\n"),
+        ("tune ring:2 allgather --effort low -o {folder}/bundle", "There is nothing to gain"),
+    ],
+)
+def test_output_reads_rightly_at_the_edges(run, tmp_path, command, said):
+    assert said in run(*(word.format(folder=tmp_path) for word in command.split())).output
+
+
+def test_steps_that_outnumber_the_hops_are_told_apart_from_them():
+    plan = synth.plan("ring:4", "allgather", "1MB", target="schedule", algorithm="ring")
+    assert dict(_shape(plan))["Algorithm"] == "ring, 3 hops"
+    assert dict(_shape(replace(plan, steps=2)))["Algorithm"] == "ring, 3 steps (at most 2 hops for a chunk)"
