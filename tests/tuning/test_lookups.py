@@ -130,7 +130,7 @@ def test_the_key_covers_all_that_a_table_depends_on(monkeypatch, tmp_path):
     faulty = tmp_path / "faulty.toml"
     faulty.write_text('format = 1\nnode = "ndv4"\nnodes = 2\n[faults]\n"node1/nic0" = 0.5\n')
     asked = {"collective": "allreduce", "size": "1M", "target": "nccl", "nodes": 2, "cluster": "ndv4"}
-    changes = [{}, {"cluster": "ndv5"}, {"cluster": faulty}, {"nodes": 3}, {"fabric": "fat-tree"}]
+    changes = [{}, {"cluster": "p4d"}, {"cluster": faulty}, {"nodes": 3}, {"fabric": "fat-tree"}]
     changes += [{"dtype": "int8"}, {"in_place": False}, {"effort": "high"}]
     assert {synth.lookup(**asked | change).source for change in changes} == {"solved"}
     assert synth.lookup(**asked).source == "cache"
