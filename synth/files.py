@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import gzip
 import io
 import json
@@ -54,13 +53,10 @@ def streaming(path: StrPath) -> Iterator[TextIO]:
 
 def decode_text(content: bytes) -> str:
     """UTF-8, UTF-16 with its mark, or else Windows' code page. Lines end in `\\n`."""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = content.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = content.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = content.decode("cp1252", errors="replace")
+    from bs4 import UnicodeDammit
+
+    # Latin-1 takes any byte, so the library never comes to guess.
+    text = UnicodeDammit(content, user_encodings=["utf-8", "cp1252", "latin-1"]).unicode_markup or ""
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
