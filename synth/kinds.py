@@ -6,6 +6,7 @@ import re
 from enum import StrEnum
 
 from synth.errors import InputError, unknown_name
+from synth.units import counted
 
 
 class Kind(StrEnum):
@@ -49,8 +50,10 @@ class Kind(StrEnum):
         """The size that nccl-tests runs when asked for `size_bytes`: shares are rounded down to 16 bytes."""
         unit = 16 * ranks if self.shared_out else element_bytes
         if size_bytes < unit:
-            least = f"16 bytes for each of {ranks} ranks" if self.shared_out else "one element"
-            raise InputError(f"{size_bytes} bytes is less than {least}. Ask for at least {unit} bytes.")
+            least = "16 bytes for each rank" if self.shared_out else "one element"
+            raise InputError(
+                f"{counted(size_bytes, 'byte')} is less than {least}. Ask for at least {unit} bytes."
+            )
         if size_bytes % unit and not self.shared_out:
             raise InputError(
                 f"{size_bytes} bytes is not a whole number of {unit}-byte elements. "

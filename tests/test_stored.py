@@ -95,6 +95,7 @@ SAMPLES = {
     "record-1.json": (lambda path, _: loaded(path).ranks, 4),
     "schedule-1.json": (is_sound, True),
     "schedule-2.json": (is_sound, True),
+    "schedule-3-rails.json": (is_sound, True),
     "schedule-3.json": (is_sound, True),
     "sketch-1.toml": (lambda path, _: read_sketch(path).nodes, 2),
     "tables-1.json": (lambda path, _: msgspec.json.decode(path.read_bytes(), type=Shelf).tables[0].ranks, 8),

@@ -96,7 +96,7 @@ def export(cluster: str, output: str, as_json: bool, **settings: Any) -> None:
     if as_json:
         print_json({"path": output, "tool": name})
     else:
-        click.echo(f"Wrote {output}, for {name}.")
+        click.echo(f"Wrote {output} ({name}).")
 
 
 def _fabric(summary: dict[str, Any]) -> str:

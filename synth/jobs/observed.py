@@ -97,7 +97,7 @@ def _inferred_group(
     """The group of a rank, where a trace tells only its size, or with 0 not even that."""
     if size in (0, ranks):
         if not size:
-            notes.append(f"It names no groups, so calls are taken to span all {ranks} ranks.")
+            notes.append("It names no groups, so calls are taken to span all ranks.")
         return tuple(range(ranks))
     if layout and (axis := next((name for name in layout.names() if layout.size(name) == size), None)):
         notes.append(f"It names no members, so groups of {size} are taken to be those of {axis}.")

@@ -90,7 +90,7 @@ def _of_plans(contents: Contents) -> str:
         return f"{first.name} is predicted to take {format_time(first.time_us)}{how}."
     best = max(gains, key=lambda gain: gain.speedup)
     if not best.quicker.any():
-        return f"There is nothing to gain: no plan here is predicted to be quicker than {library}."
+        return f"No plan on this page is predicted to be quicker than {library}."
     where = f"{best.chart.kind} of {format_size(best.size_bytes)}"
     is_sure = any(gain.surely_quicker.any() for gain in gains)
     doubt = "" if is_sure else f" That is {TOO_CLOSE}."

@@ -160,7 +160,7 @@ def test_a_schedule_stands_in_for_a_plan_that_the_target_cannot_hold(monkeypatch
 @pytest.mark.parametrize(
     "share, verdict",
     [
-        (1.1, "There is nothing to gain: no plan here is predicted to be quicker than NCCL."),
+        (1.1, "No plan on this page is predicted to be quicker than NCCL."),
         (0.9, "up to 1.11x as fast as NCCL, for allreduce of 1 KiB. That is too close to call: measure it."),
         (0.5, "up to 2.00x as fast as NCCL, for allreduce of 1 KiB."),
     ],

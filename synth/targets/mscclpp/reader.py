@@ -322,7 +322,9 @@ class _Decoder:
 
     def _within(self, rank: int, buffer: str, chunks: Range) -> Span:
         if not 0 < chunks.size <= self.plan.gpus[rank].chunks(buffer) - chunks.index:
-            self._fail(f"{chunks.size} chunks from {buffer}[{chunks.index}] of rank {rank} are out of bounds")
+            self._fail(
+                f"{counted(chunks.size, 'chunk')} from {buffer}[{chunks.index}] of rank {rank}: out of bounds"
+            )
         return Span(rank, Buffer(BUFFERS.index(buffer)), chunks.index, chunks.size)
 
     def _packed(self, span: Span) -> Span:
