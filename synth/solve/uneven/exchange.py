@@ -14,11 +14,12 @@ import numpy as np
 from synth.arrays import Floats, Ints
 from synth.schedule import Schedule
 from synth.solve.uneven.lanes import Lanes
-from synth.solve.uneven.pieces import Stages, direct_schedule, reverse, staged_schedule
+from synth.solve.uneven.pieces import LARGE_STAGES, Stages, direct_schedule, reverse, staged_schedule
 from synth.solve.uneven.stages import busiest_us, one_to_one, taper
 
 _FINEST = 1 / 1000  # of the whole time: no stage is spent on less, however large the message
 _MARGIN = 1.05  # for what the estimate of a staged exchange leaves out
+_HEAVY, _HEAVY_INSIDE = 6, 0.35  # times a tile's mean pair, and times the whole; tuned on Zipf matrices
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +37,7 @@ class Exchange:
         return replace(self, backward=not self.backward)
 
     def fingerprint(self) -> bytes:
-        """On one cluster, exchanges with equal route_hashes have equal schedules."""
+        """On one cluster, exchanges with equal fingerprints have equal schedules."""
         columns = (
             self.counts,
             self.unit_bytes,
@@ -108,6 +109,7 @@ class _Work:
     spread_us: Floats  # [from domain, to domain, direction, place]
     deliver_us: Floats
     inside_us: Floats  # [domain, direction, place]
+    cap: Ints  # as in `Stages`
 
 
 def _work(lanes: Lanes, counts: Ints, unit_bytes: int) -> _Work:
@@ -116,26 +118,50 @@ def _work(lanes: Lanes, counts: Ints, unit_bytes: int) -> _Work:
     padded[:-1, :-1] = counts
     np.fill_diagonal(padded, 0)
     tiles = padded[members.ravel()].take(members.ravel(), axis=1).reshape(*members.shape, *members.shape)
-    sent, wanted = np.einsum("aobd->abo", tiles), tiles.sum(axis=1)  # whole numbers, so exact in any order
-    inside = np.stack([sent[own, own], wanted[own, own]], axis=1)
-    sent[own, own] = wanted[own, own] = 0
-
-    total, rate = sent.sum(axis=2, keepdims=True), lanes.rate.sum(axis=2, keepdims=True)
+    total = np.einsum("aobd->ab", tiles)  # whole numbers, so exact in any order
+    rate = lanes.rate.sum(axis=2, keepdims=True)
     rate = np.where(rate > 0, rate, lanes.rate.max())  # a tile without lanes goes through a third domain
-    share = lanes.rate / rate
-    spread_us = np.stack([sent - share * total, share * total - sent], axis=2).clip(0) * port_us
-    deliver_us = np.stack([share * (total - wanted), (1 - share) * wanted], axis=2) * port_us
-    inside_us = inside * port_us
-    if lanes.pair_rate < 0.9 * lanes.port_rate:  # in a mesh, one large transfer has one link only
+    share, lanes_us = lanes.rate / rate, total * unit_bytes / rate[..., 0]
+    lanes_us[own, own] = 0
+    cap, heavy = total, None
+    if lanes.is_mesh:
+        cap = _cap(lanes, total, busiest_us(lanes_us), unit_bytes)
+        heavy = tiles * (tiles > cap[:, None, :, None])
+        tiles = tiles - heavy
+    sent, wanted = np.einsum("aobd->abo", tiles), tiles.sum(axis=1)
+    inside_us = np.stack([sent[own, own], wanted[own, own]], axis=1) * port_us
+    each = sent.sum(axis=2, keepdims=True) * share
+    spread_us = np.stack([sent - each, each - sent], axis=2).clip(0) * port_us
+    deliver_us = _fanned(share, wanted)[:, :, ::-1] * port_us
+    if heavy is not None:
         pair_us, largest = unit_bytes / lanes.pair_rate, tiles.max(axis=1)
         handed_us = np.minimum(spread_us, spread_us.max(axis=3, keepdims=True)[:, :, ::-1])
-        delivered = np.minimum(largest, share.max(axis=2, keepdims=True) * total)
         spread_us = np.maximum(spread_us, handed_us * (pair_us / port_us))
+        delivered = np.minimum(largest, each.max(axis=2, keepdims=True))
         deliver_us[:, :, 1] = np.maximum(deliver_us[:, :, 1], delivered * pair_us)
         inside_us[:, 1] = np.maximum(inside_us[:, 1], largest[own, own] * pair_us)
-    lanes_us = (total * unit_bytes / rate)[..., 0]
+        share[own, own] = (members >= 0) / (members >= 0).sum(axis=1, keepdims=True)
+        out_us = _fanned(share, np.einsum("aobd->abo", heavy)) * port_us
+        in_us = _fanned(share, heavy.sum(axis=1))[:, :, ::-1] * port_us
+        spread_us, deliver_us = spread_us + out_us, deliver_us + in_us
+        inside_us += out_us[own, own] + in_us[own, own]
+    spread_us[own, own] = deliver_us[own, own] = 0
     tile_us = np.maximum(lanes_us, np.maximum(spread_us, deliver_us).max(axis=(2, 3)))
-    return _Work(tile_us, spread_us, deliver_us, inside_us)
+    return _Work(tile_us, spread_us, deliver_us, inside_us, cap.astype(np.int64))
+
+
+def _fanned(share: Floats, units: Floats) -> Floats:
+    """[from, to, direction, place]: what leaves and enters ranks that each deal their units to the lanes."""
+    return np.stack([(1 - share) * units, share * (units.sum(axis=2, keepdims=True) - units)], axis=2)
+
+
+def _cap(lanes: Lanes, total: Floats, lanes_us: float, unit_bytes: int) -> Floats:
+    """In a mesh, a pair that sends much would hold up its stage, or inside a domain the whole exchange."""
+    cap = _HEAVY * total / lanes.members.shape[1] ** 2
+    np.fill_diagonal(cap, _HEAVY_INSIDE * lanes_us * lanes.pair_rate / unit_bytes)
+    cap = np.ceil(cap.clip(LARGE_STAGES * lanes.stage_us * lanes.pair_rate / unit_bytes))
+    can_relay = np.eye(len(cap), dtype=bool) & (lanes.domain_hops == 1)
+    return np.where(lanes.rate.any(axis=2) | can_relay, cap, total)
 
 
 def _stages(work: _Work, waste_us: float) -> tuple[Stages, float]:
@@ -160,7 +186,7 @@ def _stages(work: _Work, waste_us: float) -> tuple[Stages, float]:
     step_us = ports_us.max(axis=(1, 2, 3))
     step_us[1:-1] = np.maximum(step_us[1:-1], busy_us.max(axis=1))
     inside_part, overrun_us = _fill(step_us, ports_us, work.inside_us)
-    return Stages(target, part, inside_part), float(step_us.sum()) + overrun_us
+    return Stages(target, part, inside_part, work.cap), float(step_us.sum()) + overrun_us
 
 
 def _fill(step_us: Floats, ports_us: Floats, inside_us: Floats) -> tuple[Floats, float]:

@@ -41,6 +41,11 @@ class Lanes:
     def ranks(self) -> int:
         return len(self.next_hop)
 
+    @property
+    def is_mesh(self) -> bool:
+        """Whether one transfer inside a domain has one link only, and not the GPU's whole port."""
+        return self.pair_rate < 0.9 * self.port_rate
+
 
 def prepare(cluster: Cluster) -> Lanes:
     """About a second for 1,024 GPUs."""

@@ -12,12 +12,16 @@ from synth.kinds import Kind
 from synth.schedule import Moves, Schedule
 from synth.solve.uneven.lanes import Lanes
 
+LARGE_STAGES = 4
+"""In a mesh, a transfer that holds one link for so many launches is worth the messages of cutting it."""
+
 
 @dataclass(frozen=True, eq=False)
 class Stages:
     target: Ints  # [stage, domain]: the domain that it sends to
     part: Floats  # [stage, domain]: how much of that tile
     inside_part: Floats  # [step, domain]: how much of the traffic inside the domain
+    cap: Ints  # [from domain, to domain]: a pair of ranks that sends more units uses all lanes
 
 
 def direct_schedule(lanes: Lanes, counts: Ints, unit_bytes: int) -> Schedule:
@@ -39,14 +43,25 @@ def staged_schedule(
     source, target = np.nonzero(covered)
     src, dst = lanes.members[source][:, :, None], lanes.members[target][:, None, :]
     tiles = counts[src, dst] * ((src != dst) & (src >= 0) & (dst >= 0))
-    cell, lane, units = _share_lanes(tiles, lanes.rate[source, target])
+    rate, large_units = lanes.rate[source, target], np.inf
+    if lanes.is_mesh:
+        heavy = tiles * (tiles > stages.cap[source, target, None, None])
+        others = (dst >= 0) & (src != dst)
+        relays = np.where((source == target)[:, None, None], others, rate[:, None]).reshape(-1, places)
+        parts = np.hstack([_share_lanes(tiles - heavy, rate), _over_all_lanes(heavy, relays)])
+        cell, lane, units = parts[:, np.argsort(parts[0], kind="stable")]
+        large_units = LARGE_STAGES * lanes.stage_us * lanes.pair_rate / unit_bytes
+    else:
+        cell, lane, units = _share_lanes(tiles, rate)
     tile = cell // places**2
-    part, step, units = _share_steps((source * domains + target)[tile], lane, cell % places, units, stages)
+    part, step, units = _share_steps(
+        (source * domains + target)[tile], lane, cell % places, units, stages, large_units
+    )
 
     origin, destination = src.ravel()[cell // places], dst.ravel()[tile * places + cell % places]
     receiver = lanes.receiver[source, target].ravel()[tile * places + lane]
-    sender = np.where(receiver < 0, origin, src.ravel()[tile * places + lane])
-    receiver = np.where(receiver < 0, origin, receiver)
+    sender = src.ravel()[tile * places + lane]
+    receiver = np.where(receiver < 0, sender, receiver)
     order = np.argsort((origin * lanes.ranks + destination)[part], kind="stable")
     part, step = part[order], step[order]
     pieces = Pieces(origin[part], destination[part], units[order] * unit_bytes)
@@ -89,6 +104,15 @@ def _share_lanes(tiles: Ints, rate: Floats) -> tuple[Ints, Ints, Ints]:
     return cell, np.concatenate([everyone, taker])[order][stretch] % places, units
 
 
+def _over_all_lanes(tiles: Ints, rate: Floats) -> tuple[Ints, Ints, Ints]:
+    """Like `_share_lanes`, but each cell is cut by its origin's row of `rate`, and so takes all its links."""
+    cell = np.flatnonzero(tiles)
+    reach = np.cumsum(rate[cell // rate.shape[1]], axis=1)
+    ends = (reach / reach[:, -1:] * tiles.ravel()[cell, None]).astype(np.int64)
+    row, lane = np.nonzero(units := np.diff(ends, axis=1, prepend=0))
+    return cell[row], lane, units[row, lane]
+
+
 def _merge(first: Ints, second: Ints) -> tuple[Ints, Ints, Ints]:
     """The overlaps of two rows of lengths with the same sum: the index in each row, and the length."""
     ends = np.concatenate([np.cumsum(first), np.cumsum(second)])
@@ -100,7 +124,9 @@ def _merge(first: Ints, second: Ints) -> tuple[Ints, Ints, Ints]:
     return in_first, at - in_first, lengths[at]
 
 
-def _share_steps(tile: Ints, lane: Ints, place: Ints, units: Ints, stages: Stages) -> tuple[Ints, Ints, Ints]:
+def _share_steps(
+    tile: Ints, lane: Ints, place: Ints, units: Ints, stages: Stages, large_units: float
+) -> tuple[Ints, Ints, Ints]:
     """Cuts each lane's load as its tile is cut. Returns each piece's part, its first step, and its units.
 
     Every piece costs a message, so small parts queue up and go whole, each lane starting with another
@@ -109,7 +135,7 @@ def _share_steps(tile: Ints, lane: Ints, place: Ints, units: Ints, stages: Stage
     places = int(max(lane.max(initial=0), place.max(initial=0))) + 1
     line = np.cumsum(_changes(tile)) * places + lane
     inside = tile % (stages.target.shape[1] + 1) == 0
-    large = inside | (3 * units > np.bincount(line, units)[line])
+    large = inside | (units > large_units) | (3 * units > np.bincount(line, units)[line])
     queue = line * (places + 1) + large * (place + 1)
     order = np.argsort(queue * 2 + (place < lane), kind="stable")
     starts = np.flatnonzero(_changes(queue[order]))

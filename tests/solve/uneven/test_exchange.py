@@ -17,8 +17,8 @@ from tests.solve.uneven.helpers import zipf_tokens
 TOKEN_BYTES = 14336
 
 
-def faulty(fabric, nodes, faults):
-    return synth.cluster(Description(node="ndv5", nodes=nodes, fabric=Fabric(kind=fabric), faults=faults))
+def faulty(fabric, nodes, faults, node="ndv5"):
+    return synth.cluster(Description(node=node, nodes=nodes, fabric=Fabric(kind=fabric), faults=faults))
 
 
 CLUSTERS = {
@@ -29,6 +29,8 @@ CLUSTERS = {
     "no common rail": lambda: faulty("rail-only", 3, {f"node{nic // 4}/nic{nic}": 0 for nic in range(8)}),
     "shared nics": lambda: synth.cluster("dgx1", nodes=2),
     "mesh": lambda: synth.cluster("mi300x", nodes=2),
+    "broken mesh": lambda: faulty("rail-only", 3, {"node0/gpu0-gpu1": 0, "node1/nic2": 0}, "mi300x"),
+    "ragged mesh": lambda: synth.cluster("mi300x", nodes=3, ranks="17,0-5,9,11,20"),
     "ragged": lambda: synth.cluster("ndv4", nodes=3, ranks="17,0-5,9,11,20"),
     "one gpu each": lambda: synth.cluster("ndv4", nodes=3, ranks="0,8,16"),
     "torus": lambda: synth.cluster("torus:3x4"),
@@ -117,6 +119,14 @@ def test_each_nic_has_one_sender_and_one_receiver_in_a_step(name):
         assert (
             len(np.unique(far.step * 100 + far.src)) == len(np.unique(far.step * 100 + far.dst)) == len(far)
         )
+
+
+@pytest.mark.parametrize("exponent", [0.6, 1.2])
+def test_in_a_mesh_a_heavy_pair_takes_all_links(exponent):
+    cluster = synth.cluster("mi300x", nodes=4)
+    counts = zipf_tokens(32, exponent, 1 << 18, shared=False)
+    time_us = predicted_us(cluster, plan_exchange(prepare(cluster), counts, TOKEN_BYTES))
+    assert 1 <= time_us / bound_us(cluster, counts * TOKEN_BYTES) <= 1.15
 
 
 @pytest.mark.parametrize("shared", [True, False])
