@@ -35,6 +35,7 @@ _CLAUSES = {
     "cp_model_probing_level": 0,
     "symmetry_level": 0,
     "max_presolve_iterations": 1,
+    "permute_variable_randomly": True,  # or every seed starts alike, and the GPUs' numbers decide the time
 }
 _EVERYTHING: dict[str, int] = {}
 

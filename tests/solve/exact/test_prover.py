@@ -59,6 +59,15 @@ def test_infeasible_points_say_why(kind, point, reason):
     assert reason in verdict.reason
 
 
+@pytest.mark.parametrize(
+    "ranks", [[0, 1, 2, 3, 4, 5, 6, 7], [3, 6, 0, 5, 2, 7, 1, 4], [7, 0, 2, 1, 5, 3, 6, 4]]
+)
+def test_a_point_that_fills_every_link_needs_little_work_in_any_numbering(ranks, monkeypatch):
+    monkeypatch.setitem(BUDGETS, "low", 1.0)
+    cluster = synth.cluster("dgx1", ranks=ranks)
+    assert frontier(cluster, "allgather", chunks=6, steps=7, rounds=7, effort="low")[0].status == "feasible"
+
+
 def test_a_point_that_no_symmetric_schedule_reaches_is_still_found():
     """Opposite ranks must use both ways round the ring, which no rotation preserves."""
     verdict = decide("ring:4", "alltoall", (1, 2, 2))
