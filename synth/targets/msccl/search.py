@@ -196,6 +196,7 @@ class _Search:
             change(lag=now.lag * 2),
             change(lag=now.lag // 2),
             change(taper=int(not now.taper)),
+            change(parts=now.parts * 3 // 2),  # doubling passes over a count near that of the peers
         ]
 
     def _try(self, parameters: Parameters) -> Iterator[Compiled]:
