@@ -29,6 +29,11 @@ BUFFER_BYTES = 4 << 20
 """The default of NCCL_BUFFSIZE: what one connection holds under Simple."""
 
 
+def stock_library(vendor: str) -> str:
+    """The name of this GPU vendor's library."""
+    return "RCCL" if vendor == "amd" else "NCCL"
+
+
 def transfer_bytes(vendor: str, buffer_bytes: float = BUFFER_BYTES) -> dict[Protocol, int]:
     """The data in one full transfer of this GPU vendor's library."""
     ll_bytes, ll128_bytes = (16 << 10, 50_176) if vendor == "amd" else (32 << 10, 576_000)

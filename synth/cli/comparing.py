@@ -86,7 +86,7 @@ def _print_columns(columns: list[Column]) -> None:
         ["GPUs", *beside([f"{column.gpus:,}" for column in columns])],
         ["Switches", *beside(_against_first([column.switches for column in columns], "{:,}".format))],
         ["Switch ports", *beside(_against_first([column.ports for column in columns], "{:,}".format))],
-        *[["", *["synth", "NCCL"] * len(columns)]] * of_job,
+        *[["", *beside(["synth"] * len(columns), [column.library for column in columns])]] * of_job,
     ]
     labels = [[_label(timing, of_job) for timing in column.collectives] for column in columns]
     if all(len(own) == len(labels[0]) for own in labels):

@@ -67,7 +67,7 @@ def command(cluster: str, collective: str, as_json: bool, **settings: Any) -> No
         "predicted": config.time_us and format_time(config.time_us),
         "80% interval": config.time_low_us and format_interval(config.time_low_us, config.time_high_us or 0),
         "lower bound": config.bound_us and format_time(config.bound_us),
-        "NCCL, predicted": config.baseline_us and format_time(config.baseline_us),
+        f"{config.library}, predicted": config.baseline_us and format_time(config.baseline_us),
         "variables": " ".join(f"{name}={value}" for name, value in config.env.items()),
         "source": config.source,
         "written to": path,

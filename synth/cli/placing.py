@@ -69,7 +69,9 @@ def _print(found: Placement) -> None:
         rows.append([group.group, group.size, *cells(group), ", ".join(spans[1:]) or "-"])
     if found.size_bytes is None:
         click.echo(f"Predicted for one step of {found.name}:")
-        header = ["NCCL, given order", "NCCL, placed", "synth, given order", "synth, placed"]
+        header = [
+            f"{who}, {order}" for who in (found.library, "synth") for order in ("given order", "placed")
+        ]
         rows.append(["step", "", *cells(found), ""])
     else:
         click.echo(f"Predicted for one message of {format_size(found.size_bytes)}:")

@@ -11,7 +11,7 @@ from synth.cli import options, output
 from synth.table import STOCK
 from synth.units import format_size, format_time
 
-_HEADER = ("collective", "placement", "from", "to", "algorithm", "protocol", "channels", "at", "time", "NCCL")
+_HEADER = ("collective", "placement", "from", "to", "algorithm", "protocol", "channels", "at", "time")
 
 
 class _SpreadLogs(click.Command):
@@ -62,7 +62,7 @@ def command(cluster: str, collectives: tuple[str, ...], as_json: bool, **setting
     if as_json:
         output.print_json(bundle.rows)
         return
-    output.print_table(map(_cells, bundle.rows), _HEADER)
+    output.print_table(map(_cells, bundle.rows), (*_HEADER, bundle.library))
     basis = "predicted, and corrected by the logs" if settings["measured"] else "predicted"
     click.echo(f"\nTimes are {basis}.")
     if all(row["algorithm"] == STOCK and row["time_us"] == row["baseline_us"] for row in bundle.rows):

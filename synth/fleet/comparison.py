@@ -55,6 +55,7 @@ class Column:
     collectives: tuple[Timing, ...]
     assumptions: tuple[str, ...]
     jobs: tuple[JobPlan, ...]
+    library: str  # the stock one: NCCL or RCCL
 
     def to_dict(self) -> dict[str, Any]:
         """What `synth compare --json` prints for one cluster."""
@@ -175,4 +176,5 @@ def _column(name: str, cluster: Cluster, timings: list[Timing], plans: list[JobP
         warning.removeprefix("Assumed: ") for each in plans for warning in each.warnings
     ] or cluster.assumptions
     baseline_us = sum(stock_us) if len(stock_us) == len(parts) else None
-    return Column(name, fabric, *counts, time_us, baseline_us, tuple(timings), tuple(notes), tuple(plans))
+    details = tuple(timings), tuple(notes), tuple(plans)
+    return Column(name, fabric, *counts, time_us, baseline_us, *details, cluster.gpu.library)

@@ -74,6 +74,7 @@ class Placement:
     size_bytes: int | None  # of the one message, where no job is described
     warnings: tuple[str, ...]
     path: str | None = None
+    library: str | None = None  # for a described job, the stock one: NCCL or RCCL
 
     def host_file(self) -> str:
         """The host of each rank, one on a line: the one form that both srun and mpirun read."""
@@ -184,9 +185,9 @@ def _of_job(number: int, *fabrics: Fabric) -> Placement:
     time_us, given_us, stock_us, given_stock_us = (_finite(each.times_us[number]) for each in fabrics)
     steps_us = time_us, given_us, stock_us, given_stock_us
     warnings = _warnings((*end.cluster.assumptions, *end.job.assumptions), groups)
-    return Placement(
-        end.job.name, host_names(end.cluster, rows), rows.shape[1], tuple(groups), *steps_us, None, warnings
-    )
+    hosts = host_names(end.cluster, rows), rows.shape[1]
+    library = end.cluster.gpu.library
+    return Placement(end.job.name, *hosts, tuple(groups), *steps_us, None, warnings, library=library)
 
 
 def _finite(time_us: float) -> Any:

@@ -105,11 +105,15 @@ def as_given(
 
 def _workshop(cluster: Cluster, target: str | None, effort: str, progress: Progress) -> Workshop:
     """By default, with all that an unchanged program can use. Our tuner displaces another only if asked."""
-    tuner = registry.runtime_for(STOCK)
+    tuner, vendor = registry.runtime_for(STOCK), cluster.gpu.vendor
     if target is None or str(target).lower() == "auto":
-        runtimes = [each for each in registry.runtimes() if each.plans_itself]
+        runtimes = [
+            each for each in registry.runtimes() if each.plans_itself and not each.unsupported(vendor)
+        ]
     elif (named := registry.runtime_for(target)) is tuner:
         return Workshop((), effort, progress, tuner.kinds)
+    elif refusal := named.unsupported(vendor):
+        raise InputError(refusal)
     else:
         runtimes = [named]
     is_tuned = all(each.plans_itself for each in runtimes) and not tuner.displaces(cluster)

@@ -99,6 +99,10 @@ class Runtime(typing.Protocol):
         """A sentence on what it would put out of effect there. If any, use it only where it is asked for."""
         return None
 
+    def unsupported(self, vendor: str) -> str | None:
+        """A sentence, if no job can run its plans on this vendor's GPUs."""
+        return None
+
     def check_folder(self, folder: Path) -> None:
         """Refuse a folder that its variables cannot name."""
 
@@ -119,7 +123,7 @@ class Runtime(typing.Protocol):
         notes = sorted({f"There is no plan. {table.refusal}" for table in tables if table.refusal})
         if unserved := dict.fromkeys(t.request.collective for t in tables if t.rows[0].samples[0][2] is None):
             notes.append(
-                f"NCCL cannot run {', '.join(unserved)} on this cluster: calls that no plan takes fail."
+                f"The stock library cannot run {', '.join(unserved)} here: calls that no plan takes fail."
             )
         if any(table.stopped for table in tables):
             notes.append("The time limit cut the search short, so another run may find other plans.")

@@ -13,6 +13,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from synth.arrays import Bools, Floats, Ints
+from synth.protocols import stock_library
 from synth.shifts import Shifts
 from synth.topology import catalogue, grids
 from synth.topology.assembly import assemble, node_of
@@ -41,8 +42,7 @@ class Gpu:
 
     @property
     def library(self) -> str:
-        """The name of the stock library."""
-        return "RCCL" if self.vendor == "amd" else "NCCL"
+        return stock_library(self.vendor)
 
 
 @dataclass(frozen=True, eq=False)

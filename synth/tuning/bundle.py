@@ -46,6 +46,7 @@ class Bundle:
     env: Mapping[str, str]  # as in `env.sh`
     check: tuple[str, ...]  # the commands of `check.sh`, if the target has any
     warnings: tuple[str, ...]
+    library: str = "NCCL"  # the stock one, which is RCCL on AMD GPUs
 
 
 def tune(
@@ -111,7 +112,7 @@ def tune(
         draft.publish(own_files(folder))
     warnings += [*of_plans, *withheld, *runtime.caveats(tables)]
     warnings += contents.tuner_warnings(runtime, model, for_tuner) if runtime is stock else []
-    return Bundle(folder, runtime.name, tuple(rows), env, check, tuple(warnings))
+    return Bundle(folder, runtime.name, tuple(rows), env, check, tuple(warnings), model.gpu.library)
 
 
 def own_files(folder: Path) -> list[Path]:

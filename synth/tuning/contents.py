@@ -107,7 +107,7 @@ def variables(
 
 def tuner_warnings(runtime: Runtime, cluster: Cluster, rows: Sequence[TunerRow]) -> list[str]:
     """For a bundle that turns the tuner on."""
-    useless = "Nothing is predicted to beat NCCL's own choices here: leave the plugin off."
+    useless = f"Nothing is predicted to beat {cluster.gpu.library}'s own choices here: leave the plugin off."
     return [warning for warning in (runtime.displaces(cluster), None if rows else useless) if warning]
 
 

@@ -13,6 +13,7 @@ from synth.errors import InfeasibleError
 from synth.files import StrPath, replacing
 from synth.intervals import TOO_CLOSE, Spread, is_too_close
 from synth.planner import shipped
+from synth.protocols import stock_library
 from synth.table import STOCK, Request, Row, Table, parse_effort, parse_launch, tuned_kind, usual_placement
 from synth.targets.registry import parse_target, runtime_for
 from synth.topology import catalogue
@@ -44,6 +45,7 @@ class Config:
     time_low_us: float | None = None  # with the next: what holds 80% of measurements at an unseen site
     time_high_us: float | None = None
     bound_us: float | None = None  # if it was asked for
+    library: str = "NCCL"  # the stock one, which is RCCL on AMD GPUs
 
     def write(self, path: StrPath) -> None:
         """Write the plan, verified over its whole range of sizes."""
@@ -60,7 +62,12 @@ class _Found:
     source: str
     plan_file: Callable[[Row], bytes]
     spreads: tuple[Spread, Spread]  # of the stock library, and of a plan
+    vendor: str
     warnings: tuple[str, ...] = ()
+
+    @property
+    def library(self) -> str:
+        return stock_library(self.vendor)
 
 
 def lookup(
@@ -101,7 +108,9 @@ def lookup(
     request = replace(request, launch=parse_launch(launch))
     (table,), source = Supply(model, time_limit_s=time_limit).tables([request])
     spreads = _spreads(model.constants, table)
-    found = _Found(table, source, partial(_plan_file, model, table), spreads, model.warnings)
+    found = _Found(
+        table, source, partial(_plan_file, model, table), spreads, model.gpu.vendor, model.warnings
+    )
     config = _config(found, size_bytes)
     return _with_bound(config, collective, launch, model) if bound else config
 
@@ -134,13 +143,14 @@ def _from_table(
     node = catalogue.resolve(name)
     if node is None or not (nodes is None or type(nodes) is int):
         return None
-    target = parse_target(target, catalogue.gpu(catalogue.node(node).gpu).vendor)
+    vendor = catalogue.gpu(catalogue.node(node).gpu).vendor
+    target = parse_target(target, vendor)
     shelf = shipped.shelf_for(node, 1 if nodes is None else nodes, target)
     table = shelf.find(_request(collective, in_place, target, dtype, effort)) if shelf else None
     if shelf is None or table is None:
         return None
     spreads = _spreads(catalogue.constants(catalogue.node(node), {}), table)
-    return _Found(table, "table", partial(_shipped_plan_file, shelf, table), spreads)
+    return _Found(table, "table", partial(_shipped_plan_file, shelf, table), spreads, vendor)
 
 
 def _spreads(constants: Mapping[str, Constant], table: Table) -> tuple[Spread, Spread]:
@@ -157,15 +167,16 @@ def _request(collective: str, in_place: bool | None, target: str, dtype: str, ef
 
 
 def _config(found: _Found, size_bytes: int) -> Config:
-    table, request = found.table, found.table.request
+    table, request, runtime = found.table, found.table.request, runtime_for(found.table.request.target)
     if request.collective.shared_out and size_bytes >= 16 * table.ranks:
         size_bytes = request.collective.call_size(size_bytes, table.ranks, ELEMENT_BYTES[request.dtype])
     row = table.row_at(size_bytes)
     time_us, baseline_us = row.times_us(size_bytes)
-    refusal = _why_not(table, row, size_bytes) if row.schedule else None
+    is_outside = not row.min_bytes <= size_bytes <= row.max_bytes
+    refusal = _why_not(table, row, size_bytes) if row.schedule or is_outside else None
     if refusal:
         row, time_us = Row(min_bytes=row.min_bytes, max_bytes=row.max_bytes), baseline_us
-    reason = refusal or _why(table, row, time_us, baseline_us)
+    reason = refusal or _why(found, row, time_us, baseline_us)
     low_us = high_us = None
     if time_us:
         low_us, high_us = found.spreads[bool(row.schedule)].around(time_us, size_bytes)
@@ -173,10 +184,10 @@ def _config(found: _Found, size_bytes: int) -> Config:
             reason = f"{reason}, which is {TOO_CLOSE}"
     return Config(
         row.algorithm,
-        reason if time_us else f"{reason}, and NCCL cannot run on this cluster",
+        reason if time_us else f"{reason}, and {found.library} cannot run on this cluster",
         row.protocol,
         row.channels,
-        runtime_for(request.target).settings(table),
+        runtime.settings(table),
         time_us,
         baseline_us,
         found.source,
@@ -185,10 +196,11 @@ def _config(found: _Found, size_bytes: int) -> Config:
         row.min_bytes,
         row.max_bytes,
         row.multiple_of_elements,
-        found.warnings,
+        (*found.warnings, *filter(None, [runtime.unsupported(found.vendor)])),
         partial(found.plan_file, row) if row.schedule else None,
         low_us,
         high_us,
+        library=found.library,
     )
 
 
@@ -204,18 +216,19 @@ def _why_not(table: Table, row: Row, size_bytes: int) -> str | None:
     )
 
 
-def _why(table: Table, row: Row, time_us: float | None, baseline_us: float | None) -> str:
+def _why(found: _Found, row: Row, time_us: float | None, baseline_us: float | None) -> str:
+    table, library = found.table, found.library
     if time_us and baseline_us and time_us < baseline_us:
         winner = f"{row.stock_algorithm} with {row.protocol}" if row.algorithm == STOCK else "the plan"
-        return f"{winner} is predicted {baseline_us / time_us:.2f}x as fast as NCCL's own choice"
+        return f"{winner} is predicted {baseline_us / time_us:.2f}x as fast as {library}'s own choice"
     if row.schedule:
-        return "NCCL cannot run on this cluster"
+        return f"{library} cannot run on this cluster"
     if row.stock_algorithm:
-        return f"nothing is predicted to beat NCCL's own {row.stock_algorithm} by more than 10%"
+        return f"nothing is predicted to beat {library}'s own {row.stock_algorithm} by more than 10%"
     if not runtime_for(table.request.target).takes(table.request.collective, table.request.in_place):
         return f"{table.request.target} runs no such plan in place"
     return table.refusal or (
-        "no plan is predicted to beat NCCL by more than 10%" if time_us else "no plan fits"
+        f"no plan is predicted to beat {library} by more than 10%" if time_us else "no plan fits"
     )
 
 

@@ -61,10 +61,35 @@ def test_progress_shows_on_a_terminal_and_without_colour_if_asked():
         ("cost ndv4 nccl:allreduce --size 1K", " MB/s"),
         ("cost ndv4 nccl:allreduce --size 1K --trace {folder}/trace.json", "Leave out --trace.\n"),
         ("tune ring:2 allgather --effort low -o {folder}/bundle", "There is nothing to gain"),
+        ("lookup mi300x allreduce --size 1MB", "RCCL, predicted"),
+        ("lookup mi300x allreduce --size 1TB", "outside the tuned range"),
+        ("tune mi300x allreduce --target nccl -o {folder}/bundle", " RCCL\n"),
+        ("plan mi300x allreduce --size 1K --target kernel --algorithm allpairs", "no job can run it on AMD"),
     ],
 )
 def test_output_reads_rightly_at_the_edges(run, tmp_path, command, said):
     assert said in run(*(word.format(folder=tmp_path) for word in command.split())).output
+
+
+@pytest.fixture
+def small_calls(tmp_path):
+    path = tmp_path / "job.toml"
+    call = 'collective = "allreduce"\ngroups = "tp"\nsize = "4K"\n'
+    path.write_text(f"format = 1\n[layout]\ntp = 8\n[[calls]]\n{call}")
+    return path
+
+
+@pytest.mark.parametrize("command", ["place mi300x", "compare mi300x mi325x"])
+def test_the_stock_library_of_amd_gpus_is_rccl(run, small_calls, command):
+    output = run(*command.split(), "--job", small_calls, "--effort", "low").output
+    assert "RCCL" in output and "NCCL" not in output
+
+
+def test_a_job_is_promised_no_kernel_on_amd_gpus(run, small_calls):
+    assert synth.job("ndv5", small_calls, effort="low").calls[0].target == "kernel"
+    assert synth.job("mi300x", small_calls, effort="low").calls[0].target != "kernel"
+    result = run("job", "mi300x", small_calls, "--target", "kernel")
+    assert (result.exit_code, "no job can run it on AMD" in result.stderr) == (2, True)
 
 
 def test_steps_that_outnumber_the_hops_are_told_apart_from_them():

@@ -8,9 +8,14 @@ from collections.abc import Mapping
 from synth.compiling import CompilerError, compiler_for
 from synth.targets.served import Served
 
+NOT_ON_AMD = "The kernel is CUDA, so no job can run it on AMD GPUs. Use --target torch or mscclpp there."
+
 
 class KernelRuntime(Served):
     reads = "synth.torch's kernels"
+
+    def unsupported(self, vendor: str) -> str | None:
+        return NOT_ON_AMD if vendor == "amd" else None
 
     def is_installed(self, environ: Mapping[str, str]) -> bool:
         return not self.problems(environ)

@@ -20,6 +20,7 @@ from synth.targets.kernel import program as limits
 from synth.targets.kernel.contents import terms_of
 from synth.targets.kernel.program import LINE, Kernel, abilities_for, windows
 from synth.targets.kernel.rules import verify_kernel
+from synth.targets.kernel.runtime import NOT_ON_AMD
 from synth.targets.kernel.source import source_of
 from synth.targets.onesided import search
 from synth.targets.onesided.formula import Constants, Formula, sends
@@ -81,6 +82,7 @@ class Kernels(Target[Kernel]):
             protocol=Protocol.LL if choice.parameters.packets else Protocol.SIMPLE,
             blocks=kernel.lanes,
             scratch_fixed_bytes=kernel.arena_bytes,
+            warnings=(NOT_ON_AMD,) * (formula.cluster.gpu.vendor == "amd"),
         )
 
     def launch_us(self, cluster: Cluster, launch: str) -> float:
@@ -139,7 +141,7 @@ class Kernels(Target[Kernel]):
             raise InputError(f"{file.path} is damaged: {error}. Write the plan again.") from error
 
     def caveats(self, cluster: Cluster, program: Kernel, size_bytes: int) -> list[str]:
-        return [_NEVER_RAN]
+        return [NOT_ON_AMD if cluster.gpu.vendor == "amd" else _NEVER_RAN]
 
 
 @dataclass(frozen=True)

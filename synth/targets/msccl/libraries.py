@@ -27,7 +27,8 @@ def library_warnings(target: str, environ: Mapping[str, str]) -> list[str]:
     stem = _stem(target)
     library = installed_library(stem, environ)
     if library is None:
-        return [f"No {stem} was found here, and a stock NCCL cannot use XML plans. {_REMEDY}"]
+        others = "RCCL from 2.28.3" if target == "rccl" else "a stock NCCL"
+        return [f"No {stem} was found here, and {others} cannot use XML plans. {_REMEDY}"]
     if not loads_xml(target, environ):
         return [f"{library} cannot use XML plans for {target}, and will ignore them. {_REMEDY}"]
     if not LIMITS[target].legacy and (
