@@ -62,6 +62,13 @@ def positions_within(lengths: Ints) -> Ints:
     return np.arange(int(lengths.sum())) - np.repeat(np.cumsum(lengths) - lengths, lengths)
 
 
+def ranges(start: Ints, length: Ints) -> Ints:
+    """start, start + 1, ... for each length, end to end."""
+    stop = length.cumsum()
+    total = int(stop[-1]) if len(stop) else 0
+    return np.asarray(np.arange(total) + (start + length - stop).repeat(length))
+
+
 def runs(values: Ints) -> list[slice]:
     """The stretches of equal neighbours."""
     edges = [0, *(np.flatnonzero(np.diff(values)) + 1).tolist(), len(values)]

@@ -17,6 +17,8 @@ from synth.units import ELEMENT_BYTES
 if TYPE_CHECKING:
     from synth.topology.model import Cluster
 
+JSON_PLAN_FILE = "json-plans/{}.json"
+
 
 class Runtime(typing.Protocol):
     name: str

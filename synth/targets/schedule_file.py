@@ -10,7 +10,6 @@ import numpy as np
 from synth.arrays import Ints, group_rows
 from synth.costmodel.dense import flows_of
 from synth.costmodel.links import chunk_shares, switch_fans
-from synth.costmodel.switches import unserved
 from synth.errors import VerificationError
 from synth.schedule import Schedule
 from synth.schedule.checker import check_schedule
@@ -19,7 +18,7 @@ from synth.schedule.stored import encode_schedule, from_fields
 from synth.shifts import Shifts
 from synth.targets.call import Finding
 from synth.targets.plan_file import PlanFile
-from synth.targets.target import Facts, Sends, Target, check_cluster
+from synth.targets.target import Facts, Sends, Target, check_cluster, check_switch
 from synth.topology.model import Cluster
 
 
@@ -38,10 +37,10 @@ class ScheduleFile(Target[Schedule]):
             check_schedule(program)
         except VerificationError as error:
             return [Finding("schedule", str(error))]
-        faults = check_cluster(cluster, program.collective.ranks, _pairs(program, cluster)) if cluster else []
-        if cluster and not faults and (rank := unserved(cluster, program.switch_groups.values())) is not None:
-            return [Finding("cluster", f"on {cluster.name} no switch can sum for its group.", rank)]
-        return faults
+        if cluster is None:
+            return []
+        faults = check_cluster(cluster, program.collective.ranks, _pairs(program, cluster))
+        return faults or check_switch(cluster, program.switch_groups.values())
 
     def describe(self, program: Schedule) -> Facts:
         collective, size_bytes = program.collective, None

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from synth.kinds import Kind
 from synth.table import ANY_DTYPE, Request, Table, TunerRow
-from synth.targets.runtime import Runtime, queue_pair_settings
+from synth.targets.runtime import JSON_PLAN_FILE, Runtime, queue_pair_settings
 from synth.targets.serving import CLUSTER_FILE, INTERCEPT, VARIABLE, Serving
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Served(Runtime):
-    plan_file = "json-plans/{}.json"
+    plan_file = JSON_PLAN_FILE
     proof = 'SYNTH_TORCH_LOG=1 logs "synth.torch: ... runs" for each size'
     plans_itself = True
     file_names = (CLUSTER_FILE,)

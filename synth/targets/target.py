@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 import numpy as np
 
+from synth.costmodel.switches import unserved
 from synth.errors import InputError
 from synth.targets.call import Call, Finding
 from synth.units import MAX_SIZE_BYTES, counted
@@ -230,6 +231,14 @@ ACTIVITIES = (
     "reduce and pass on",
     "copy or reduce locally",
 )
+
+
+def check_switch(cluster: Cluster, groups: Iterable[tuple[int, ...]]) -> list[Finding]:
+    """That one switch can sum for each of these groups of ranks."""
+    if (rank := unserved(cluster, groups)) is None:
+        return []
+    problem = f"on {cluster.name} no switch can sum for its group. Plan for this cluster."
+    return [Finding("cluster", problem, rank)]
 
 
 def check_cluster(cluster: Cluster, ranks: int, pairs: Iterable[tuple[Ints, Ints]]) -> list[Finding]:

@@ -154,10 +154,8 @@ def serve(
     session.count(prepared)
     if prepared.runner:
         return session.run(prepared.runner, output, input, reduction, async_op)
-    worker, call = (
-        session.worker,
-        partial(call_stock, session.peers, signature, output, input, reduction, splits=splits),
-    )
+    worker = session.worker
+    call = partial(call_stock, session.peers, signature, output, input, reduction, splits=splits)
     if async_op and not (is_plain(output) and output.device.type == "cpu"):
         return worker.submit(call, (output,), (input,), async_op, threaded=False)
     with worker.before_stock(async_op):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 import torch.distributed as dist
 
+from synth.arrays import Ints
 from synth.errors import SynthError
 from synth.torch.engines import Engine, engine_for
 from synth.torch.nomination import Nomination, Nominator
@@ -78,7 +79,9 @@ class Contest:
             return
         self._load(reduction)
         if self.nomination.needs_trial and (self._loaded or not self.nomination.plans):
-            self._make_trial()
+            self._trial = make_trial(session, signature, [runner for _, _, runner in self._loaded])
+            if self._trial is None:
+                self._loaded = []
 
     @property
     def plans(self) -> list[StoredPlan]:
@@ -124,24 +127,24 @@ class Contest:
             if self._loaded and not nomination.needs_trial:
                 return
 
-    def _make_trial(self) -> None:
-        session, peers, runners = (
-            self._session,
-            self._session.peers,
-            [runner for _, _, runner in self._loaded],
-        )
-        try:
-            with peers.conference.agreeing():
-                scratch_bytes = max((runner.scratch_bytes for runner in runners), default=0)
-                self._trial = Trial.of(peers, self._signature, scratch_bytes)
-                for runner in runners:
-                    session.worker.scratch_for(runner)
-        except Exception as error:
-            if isinstance(error, dist.DistError):
-                raise
-            self._loaded, self._trial = [], None
-            what = self._signature.describe(peers.ranks)
-            session.warn(f"torch serves {what}, which can have no trial. {error}")
+
+def make_trial(
+    session: Session, signature: Signature, runners: Sequence[Runner] = (), matrix: Ints | None = None
+) -> Trial | None:
+    """With the runners' scratch. None on all ranks, and a warning, if one of them lacks the memory."""
+    peers = session.peers
+    try:
+        with peers.conference.agreeing():
+            scratch_bytes = max((runner.scratch_bytes for runner in runners), default=0)
+            trial = Trial.of(peers, signature, scratch_bytes, matrix)
+            for runner in runners:
+                session.worker.scratch_for(runner)
+    except dist.DistError:
+        raise
+    except Exception as error:
+        session.warn(f"torch serves {signature.describe(peers.ranks)}, which can have no trial. {error}")
+        return None
+    return trial
 
 
 def hold(session: Session, trial: Trial, contenders: list[Any], stock_runs: bool) -> Timings:

@@ -44,9 +44,8 @@ def all_to_all_single(
         session = session_of(member, input.device)
         exchanger = session.once((Exchanger, current()), lambda: Exchanger.of(session))
         sent_bytes = partial(split_bytes, "input", input, input_split_sizes, session.peers.ranks)
-        traffic, differentiable = exchanger.gather(
-            sent_bytes, differentiable
-        )  # if one wants them, all send theirs
+        # If one rank wants gradients, all send theirs.
+        traffic, differentiable = exchanger.gather(sent_bytes, differentiable)
         differentiable &= torch.is_grad_enabled()
         output = traffic.new_output(input) if output is None else output
         work = _start_uneven(traffic, output, input, output_split_sizes, async_op)
@@ -70,10 +69,8 @@ def _start_uneven(
                 "Correct its shape, or pass None to have it made."
             )
 
-    prepared, signature = (
-        traffic.prepare(input.dtype, check),
-        Signature(Kind.ALLTOALLV, input.nbytes, input.dtype),
-    )
+    prepared = traffic.prepare(input.dtype, check)
+    signature = Signature(Kind.ALLTOALLV, input.nbytes, input.dtype)
     return serve(session, signature, prepared, output, input, None, async_op, traffic.splits)
 
 

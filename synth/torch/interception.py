@@ -108,21 +108,17 @@ def _kernel(parse: Callable[..., Call], key_of: Key, stock: Kernel) -> Kernel:
     names = [argument.name for argument in schema.arguments]
     if names != list(inspect.signature(parse).parameters):
         raise TypeError(f"{schema.name} has other arguments")
-    group_at, unbox, has_tensors = (
-        names.index("process_group"),
-        dist.ProcessGroup.unbox,
-        len(schema.returns) == 2,
-    )
+    group_at = names.index("process_group")
+    unbox = dist.ProcessGroup.unbox
+    has_tensors = len(schema.returns) == 2
 
     def kernel(keys: Any, *arguments: Any) -> Any:
         below, device = _ways.get(keys.raw_repr()) or _way_on(keys)
         if device is None:
             return stock(below, *arguments)
         process_group = unbox(arguments[group_at])
-        group, key = (
-            groups.get(id(process_group)) or group_of(process_group),
-            (parse, device, key_of(arguments)),
-        )
+        group = groups.get(id(process_group)) or group_of(process_group)
+        key = (parse, device, key_of(arguments))
         if (declined := group.declined.get(key)) and declined.left and (prepared := declined.prepared):
             declined.left -= 1
             prepared.tally.count += 1

@@ -22,7 +22,7 @@ from synth.torch.peers import Peers, is_capturing
 from synth.torch.reduction import Reduction
 from synth.torch.signature import Signature
 from synth.torch.stock import is_in_place
-from synth.torch.tensors import flat, is_plain, write_back
+from synth.torch.tensors import flat, is_plain, type_name, write_back
 from synth.tuning.cache import compiled_folder
 from synth.tuning.choices import StoredPlan
 
@@ -33,7 +33,7 @@ _arenas: WeakKeyDictionary[Peers, dict[object, Arenas]] = WeakKeyDictionary()
 
 
 def can_run(reduction: Reduction | None) -> bool:
-    element = reduction and str(reduction.dtype).removeprefix("torch.")
+    element = reduction and type_name(reduction.dtype)
     return reduction is None or (element in builds.ELEMENTS and reduction.name in builds.OPERATORS)
 
 
@@ -63,9 +63,7 @@ class Domain:
     def runner(self, size_bytes: int, reduction: Reduction | None) -> Launch:
         peers, key = self.peers, (self.source, self.kernel.lanes, self.kernel.window_bytes)
         known = _arenas.setdefault(peers, {})
-        macros = (
-            builds.macros(str(reduction.dtype).removeprefix("torch."), reduction.name) if reduction else []
-        )
+        macros = builds.macros(type_name(reduction.dtype), reduction.name) if reduction else []
         if (key, *macros) not in known:
             with peers.conference.agreeing():
                 if is_capturing(peers.device):

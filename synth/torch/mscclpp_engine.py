@@ -33,6 +33,7 @@ from synth.torch.peers import Peers, is_capturing
 from synth.torch.reduction import Reduction
 from synth.torch.settings import Settings, cluster_of_group, current, resolve
 from synth.torch.signature import Signature
+from synth.torch.tensors import is_plain, overlap, type_name
 from synth.tuning.choices import StoredPlan, class_range
 from synth.tuning.tables import planned
 
@@ -79,7 +80,7 @@ class Plans:
         kind, size_bytes, dtype, _ = signature
         if peers.device.type != Plans.device_type or not importlib.util.find_spec(TARGET) or settings.slices:
             return None
-        if kind not in TUNED_KINDS or (kind.reduces and _name(dtype) not in limits.SUMMED_TYPES):
+        if kind not in TUNED_KINDS or (kind.reduces and type_name(dtype) not in limits.SUMMED_TYPES):
             return None
         if rival_us <= cluster.constant("launch.graph_us") or _is_taken(peers):
             return None
@@ -110,13 +111,12 @@ class Plans:
         self._unit_bytes = (
             self._schedule.collective.buffer_chunks * int(plan.lowering["lanes"]) * limits.ALIGNMENT_BYTES
         )
-        self.loaded: list[
-            tuple[Any, Any]
-        ] = []  # an executor and its plan; and a last one that a graph may hold
+        # An executor and its plan; and a last one that a graph may hold.
+        self.loaded: list[tuple[Any, Any]] = []
 
     def runner(self, signature: Signature, reduction: Reduction | None) -> _Runner | None:
         """The executor always sums, skips a type that it has no kernel for, and throws on other lengths."""
-        dtype = _name(reduction.dtype) if reduction else "uint8"
+        dtype = type_name(reduction.dtype) if reduction else "uint8"
         if (reduction and reduction.name != "SUM") or dtype not in limits.SUMMED_TYPES:
             return None
         if signature.size_bytes % self._unit_bytes or (
@@ -150,10 +150,8 @@ class Plans:
 
         files, address = msgspec.convert(peers.conference.ask(word, answer), tuple[list[_File], str])
         if address:
-            id_type, bootstrap = (
-                module._mscclpp.CppUniqueId,
-                module.TcpBootstrap.create(peers.rank, peers.ranks),
-            )
+            id_type = module._mscclpp.CppUniqueId
+            bootstrap = module.TcpBootstrap.create(peers.rank, peers.ranks)
             unique_id = id_type.__new__(id_type)  # its binding refuses a state once it is initialized
             unique_id.__setstate__(bytes.fromhex(address))
             bootstrap.initialize(unique_id, int(peers.timeout_s))
@@ -172,10 +170,9 @@ class Plans:
             input_bytes, output_bytes = signature._replace(size_bytes=least_bytes).buffer_bytes(
                 peers.rank, peers.ranks
             )
-            link.kept += [output := torch.zeros(output_bytes, dtype=torch.uint8, device=peers.device)]
-            link.kept += [
-                input := output if signature.kind is Kind.ALLREDUCE else output.new_zeros(input_bytes)
-            ]
+            output = torch.zeros(output_bytes, dtype=torch.uint8, device=peers.device)
+            input = output if signature.kind is Kind.ALLREDUCE else output.new_zeros(input_bytes)
+            link.kept += [output, input]
         link.executors, link.plans = executors, plans
         loaded = [(executors[file.scratch], plans[file.name]) for file in files]
         for each in reversed(loaded):  # first calls connect the ranks; packets must not follow a capture
@@ -237,18 +234,15 @@ class _Runner:
         """An allreduce runs in place, and all else between tensors that lie apart."""
         engine, output, input = self.engine, output.detach(), input.detach()
         result = (
-            output if _is_plain(output) else torch.empty_like(output, memory_format=torch.contiguous_format)
+            output if _is_aligned(output) else torch.empty_like(output, memory_format=torch.contiguous_format)
         )
         if self.kind is Kind.ALLREDUCE:
             input = (
                 result if result.data_ptr() == input.data_ptr() else result.copy_(input.reshape(result.shape))
             )
-        elif not _is_plain(input):
+        elif not _is_aligned(input):
             input = input.clone(memory_format=torch.contiguous_format)
-        elif (
-            input.data_ptr() < result.data_ptr() + result.nbytes
-            and result.data_ptr() < input.data_ptr() + input.nbytes
-        ):
+        elif overlap(input, result):
             input, result = (
                 (input.clone(), result)
                 if input.nbytes <= result.nbytes
@@ -260,9 +254,5 @@ class _Runner:
             output.copy_(result)
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() and tensor.data_ptr() % limits.ALIGNMENT_BYTES == 0
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+def _is_aligned(tensor: Tensor) -> bool:
+    return is_plain(tensor) and tensor.data_ptr() % limits.ALIGNMENT_BYTES == 0

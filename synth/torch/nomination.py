@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from synth.errors import InfeasibleError, InputError, TopologyError
 from synth.schedule import Schedule
 from synth.schedule.checker import check_schedule
 from synth.schedule.stored import from_document
+from synth.targets.serving import is_disabled
 from synth.targets.torch.pricing import gloo_time_us
 from synth.topology.assembly import listed_gpus
 from synth.topology.model import Cluster
@@ -185,5 +185,5 @@ def without_cluster(settings: Settings) -> None:
     remedy = 'Call synth.init(..., target="torch") or synth.torch.configure(cluster), or use synth run.'
     if settings.force:
         raise InputError(f"There is no cluster to plan for. {remedy}")
-    if os.environ.get("SYNTH_DISABLE", "0") in ("", "0"):
+    if not is_disabled():
         warnings.warn(f"synth.torch knows no cluster, so torch's own collective runs. {remedy}", stacklevel=1)

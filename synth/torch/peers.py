@@ -168,10 +168,8 @@ class Peers:
     def _backend_for(self, name: str, ranks: range) -> Any:
         """One of our own. All of the group's ranks make theirs together."""
         life = self.store.add(f"synth/backends{self.members[self.rank]}", 1)
-        store, timeout = (
-            PrefixStore(f"synth/backend{life}/{ranks[0]}", self.store),
-            timedelta(seconds=self.timeout_s),
-        )
+        store = PrefixStore(f"synth/backend{life}/{ranks[0]}", self.store)
+        timeout = timedelta(seconds=self.timeout_s)
         if name == "gloo":
             return dist.ProcessGroupGloo(store, ranks.index(self.rank), len(ranks), timeout)
         options = dist.ProcessGroupNCCL.Options()

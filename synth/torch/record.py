@@ -17,10 +17,12 @@ from synth.files import write_text
 from synth.kinds import Kind
 from synth.targets.serving import VARIABLE, Serving
 from synth.torch.signature import Signature
+from synth.torch.tensors import type_name
 
 FORMAT = 1
 STOCK = "torch"
 
+_KEYS = "collective", "ranks", "size_bytes", "dtype", "algorithm", "count"
 _MOST_ROWS = 100_000  # past these, sizes are rounded to 8 binary digits
 
 
@@ -50,7 +52,7 @@ def tally_for(members: tuple[int, ...], signature: Signature, algorithm: str) ->
         members, size_bytes = (), 0
     elif len(record.tallies) > _MOST_ROWS:
         size_bytes &= -1 << max(size_bytes.bit_length() - 8, 0)
-    key = kind, members, size_bytes, str(dtype).removeprefix("torch."), algorithm
+    key = kind, members, size_bytes, type_name(dtype), algorithm
     return record.tallies.get(key) or record.tallies.setdefault(key, Tally())
 
 
@@ -76,13 +78,7 @@ def report_once() -> None:
         return
     record.is_reported = True
     calls = [
-        dict(
-            zip(
-                ("collective", "ranks", "size_bytes", "dtype", "algorithm", "count"),
-                (*key, tally.count),
-                strict=True,
-            )
-        )
+        dict(zip(_KEYS, (*key, tally.count), strict=True))
         for key, tally in record.tallies.items()
         if tally.count
     ]

@@ -90,10 +90,8 @@ def configure(
             "Give at most one plan for each of allreduce, allgather, reducescatter and alltoall per group "
             "size. Pass any other plan to synth.torch.run."
         )
-    model, targets = (
-        None if cluster is None else loading.cluster(cluster),
-        serving_targets(target, os.environ),
-    )
+    model = None if cluster is None else loading.cluster(cluster)
+    targets = serving_targets(target, os.environ)
     _configured = Settings(model, by_call, bool(force), slices, bool(trial), targets=targets)
     forget_decisions()
 

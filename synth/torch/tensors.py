@@ -17,6 +17,10 @@ def is_plain(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
+def type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def overlap(first: Tensor, second: Tensor) -> bool:
     """Whether two contiguous tensors share memory."""
     start = max(first.data_ptr(), second.data_ptr())

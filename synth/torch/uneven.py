@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from synth.arrays import Ints
@@ -25,14 +24,14 @@ from synth.targets.torch.pricing import packing_pays
 from synth.targets.torch.program import Pace
 from synth.topology.model import Cluster
 from synth.torch.agreement import digest
-from synth.torch.contest import hold, report
+from synth.torch.contest import hold, make_trial, report
 from synth.torch.nomination import without_cluster
 from synth.torch.peers import is_capturing
 from synth.torch.session import Prepared, Session
 from synth.torch.settings import Settings, cluster_on, current, gpus_of_group, resolve
 from synth.torch.signature import Signature
 from synth.torch.staged import replay
-from synth.torch.trial import Trial
+from synth.torch.stock import Splits
 from synth.tuning.choices import size_class
 
 Rows = Sequence[int] | Tensor | None
@@ -50,9 +49,8 @@ class Exchanger:
     settings: Settings
     cluster: Cluster | None = None
     lanes: Lanes | None = None
-    verdicts: dict[int, bool] = field(
-        default_factory=dict
-    )  # whether plans won, by class of the largest input
+    verdicts: dict[int, bool] = field(default_factory=dict)
+    """Whether plans won, by class of the largest input."""
 
     @staticmethod
     def of(session: Session, patience_s: float | None = None) -> Exchanger:
@@ -91,9 +89,7 @@ class Exchanger:
             row = torch.tensor([*split_bytes(), flag], device="cpu")
         gathered = peers.gather(row).numpy()
         if gathered.min() < 0:
-            with (
-                peers.conference.agreeing()
-            ):  # the rank that failed does so again, and now the others hear why
+            with peers.conference.agreeing():  # the rank that failed does so again, and the others hear why
                 split_bytes()
         return Traffic(self, gathered[:, :-1]), bool(gathered[:, -1].any())
 
@@ -124,7 +120,7 @@ class Traffic:
         return Traffic(self.exchanger, self.matrix.T, self)
 
     @property
-    def splits(self) -> tuple[list[int], list[int]]:
+    def splits(self) -> Splits:
         rank = self.exchanger.session.peers.rank
         return self.matrix[:, rank].tolist(), self.matrix[rank].tolist()
 
@@ -180,13 +176,7 @@ class Traffic:
             assert runner is not None
             session.run(runner, output, input, None)
 
-        try:
-            with peers.conference.agreeing():
-                trial = Trial.of(peers, signature, 0, self.matrix)
-        except Exception as error:
-            if isinstance(error, dist.DistError):
-                raise
-            session.warn(f"torch serves {signature.describe(peers.ranks)}, which can have no trial. {error}")
+        if (trial := make_trial(session, signature, matrix=self.matrix)) is None:
             return False
         timings = hold(session, trial, [whole_call], exchanger.stock_runs or peers.backend_name == "gloo")
         report(session, signature, [prepared.run.algorithm], timings)

@@ -112,9 +112,7 @@ class Worker:
         async_op: bool,
         threaded: bool = True,
     ) -> Pending | None:
-        if (
-            async_op and threaded and self.device.type == "cpu"
-        ):  # another thread would not see the caller's stream
+        if async_op and threaded and self.device.type == "cpu":  # a thread would not see a GPU's stream
             pending = Pending(outputs, self.device)
             self._last = self._thread.submit(pending.settle, job)
             return pending

@@ -134,6 +134,10 @@ def serves(rank, cluster, cache):
         dist.all_to_all_single(output := torch.empty(1024, dtype=torch.int32), data[rank])
         assert is_served() and torch.equal(output, torch.cat([each.chunk(4)[rank] for each in data]))
 
+        whole = torch.empty(2048, dtype=torch.complex64)  # a conjugate's memory does not hold its values
+        synth.torch.all_gather_single(whole, torch.full((512,), 1j).conj())
+        assert is_served() and (whole == -1j).all()
+
         calls = len(Executor.calls)
         dist.all_reduce(largest := data[rank].clone(), dist.ReduceOp.MAX)
         assert torch.equal(largest, torch.stack(data).amax(0))

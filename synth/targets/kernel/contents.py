@@ -20,11 +20,6 @@ Terms = dict[tuple[int, int], list[tuple[int, ...]]]
 _Cell = tuple[int, Buffer, int]
 
 
-def split_of(program: Program) -> int:
-    """Chunks in one share."""
-    return program.buffer_chunks // (len(program.ranks) if program.kind.shared_out else 1)
-
-
 def terms_of(program: Program) -> Terms:
     """The program has no race, so any order in which it can run gives the same."""
     contents, terms = _Contents(program), Terms()
@@ -39,7 +34,7 @@ def terms_of(program: Program) -> Terms:
 class _Contents:
     def __init__(self, program: Program) -> None:
         self._program = program
-        collective = Collective(program.kind, len(program.ranks), split_of(program), program.root or 0)
+        collective = Collective(program.kind, len(program.ranks), program.split, program.root or 0)
         self._output_index: list[int] = collective.output_index(np.arange(collective.chunks)).tolist()
         stride = program.input_chunks * (program.kind in (Kind.ALLGATHER, Kind.ALLTOALL))
         self._held = {  # the chunk, and its number of contributions

@@ -21,7 +21,7 @@ def verify_kernel(kernel: Kernel, same_bits: bool) -> list[Finding]:
         try:
             terms_of(kernel.program)
         except LimitError as error:
-            return [Finding("limits", str(error))]
+            return [Finding("limit", str(error))]
     return findings
 
 
@@ -38,16 +38,16 @@ def _faults(kernel: Kernel) -> Iterator[Finding]:
         (not program.pipelined, "no pipeline"),
     ):
         if not is_met:
-            yield Finding("limits", f"the kernel takes {demand}.")
+            yield Finding("limit", f"the kernel takes {demand}.")
     for rank, own in enumerate(program.ranks):
         if len(own.blocks) != 1 or len(own.blocks[0].ops) > limits.MAX_STEPS or own.semaphores:
-            yield Finding("limits", f"the kernel takes one block of at most {limits.MAX_STEPS} steps.", rank)
+            yield Finding("limit", f"the kernel takes one block of at most {limits.MAX_STEPS} steps.", rank)
         if len(own.group) not in (0, ranks):
-            yield Finding("limits", "the kernel's switch has all ranks as members.", rank)
+            yield Finding("limit", "the kernel's switch has all ranks as members.", rank)
         for step, op in enumerate(own.blocks[0].ops):
             if not _can_run(op, rank):
                 yield Finding(
-                    "limits", "the kernel reaches only a peer's scratch, and by no port.", rank, 0, step
+                    "limit", "the kernel reaches only a peer's scratch, and by no port.", rank, 0, step
                 )
 
 

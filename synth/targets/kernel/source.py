@@ -8,7 +8,7 @@ from importlib.resources import files
 from itertools import groupby
 from typing import NamedTuple
 
-from synth.targets.kernel.contents import Terms, split_of, terms_of
+from synth.targets.kernel.contents import Terms, terms_of
 from synth.targets.kernel.program import channels
 from synth.targets.onesided.program import SWITCH, Buffer, Channel, Move, Program, Signal, Sync, Wait
 
@@ -18,7 +18,7 @@ def source_of(program: Program) -> str:
     terms, ranks = terms_of(program), len(program.ranks)
     constants = {
         "RANKS": ranks,
-        "SPLIT": split_of(program),
+        "SPLIT": program.split,
         "CHANNELS": channels(program),
         "SCRATCH_CHUNKS": program.scratch_chunks,
         "PACKET_CHUNKS": program.packet_chunks,

@@ -11,7 +11,6 @@ import numpy as np
 
 from synth.budget import Budget
 from synth.costmodel.curve import Curve
-from synth.costmodel.switches import unserved
 from synth.errors import InputError, LimitError, VerificationError
 from synth.protocols import Protocol
 from synth.schedule import Schedule
@@ -27,7 +26,7 @@ from synth.targets.onesided.formula import Constants, Formula, sends
 from synth.targets.onesided.lowering import Abilities, Parameters
 from synth.targets.onesided.program import Program
 from synth.targets.plan_file import PlanFile
-from synth.targets.target import Compiled, Facts, Lowering, Sends, Target, check_cluster
+from synth.targets.target import Compiled, Facts, Lowering, Sends, Target, check_cluster, check_switch
 from synth.topology.domains import peer_domains
 from synth.topology.model import Cluster, LinkKind
 from synth.units import counted, format_size
@@ -103,8 +102,8 @@ class Kernels(Target[Kernel]):
         pairs = sends(program.program)
         if faults := check_cluster(cluster, len(program.program.ranks), [(pairs.src, pairs.dst)]):
             return faults
-        if (rank := unserved(cluster, (each.group for each in program.program.ranks))) is not None:
-            return [Finding("cluster", f"no switch of {cluster.name} can sum for it.", rank)]
+        if faults := check_switch(cluster, (each.group for each in program.program.ranks)):
+            return faults
         for pair in np.flatnonzero(cluster.paths(pairs.src, pairs.dst).kind == LinkKind.NETWORK):
             return [
                 Finding("cluster", f"only the network leads to rank {pairs.dst[pair]}.", int(pairs.src[pair]))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from synth.arrays import Ints
+from synth.arrays import Ints, ranges
 from synth.targets.msccl.matching import Matching
 from synth.targets.msccl.program import NONE, RECEIVES, SENDS, Program
 
@@ -68,13 +68,6 @@ def execute(
     return Outcome(wave[:-1], np.where(position < end, position, NONE), in_flight[:-1])
 
 
-def spread(start: Ints, length: Ints) -> Ints:
-    """start, start + 1, ... for each length, end to end."""
-    stop = length.cumsum()
-    total = int(stop[-1]) if len(stop) else 0
-    return np.asarray(np.arange(total) + (start + length - stop).repeat(length))
-
-
 class _Waiters:
     """The blocks that have a wait which a step releases."""
 
@@ -86,4 +79,4 @@ class _Waiters:
         self.first = self.count.cumsum(dtype=np.int32) - self.count
 
     def of(self, step: Ints) -> Ints:
-        return self.blocks[spread(self.first[step], self.count[step])]
+        return self.blocks[ranges(self.first[step], self.count[step])]

@@ -68,6 +68,11 @@ class Blocks:
     def id(self) -> Ints:
         return np.arange(len(self)) - np.searchsorted(self.rank, self.rank)
 
+    def peers_text(self, row: int) -> str:
+        """Such as `from 1 to 3`; empty for a block that works within its rank."""
+        peers = (("from", self.recv[row]), ("to", self.send[row]))
+        return " ".join(f"{way} {peer}" for way, peer in peers if peer != NONE)
+
 
 @dataclass(frozen=True, eq=False)
 class Steps:

@@ -216,10 +216,8 @@ class _Search:
     def _valid(self, wanted: Parameters) -> Parameters:
         """The nearest that divides the message. What cannot matter gets its default, to be tried once."""
         runtime, protocols = self.limits.runtime, self.compiler.protocols
-        buffered, packed = (
-            wanted.buffered and self.operands > 1 and runtime.fuses,
-            wanted.packed and self.gathers,
-        )
+        buffered = wanted.buffered and self.operands > 1 and runtime.fuses
+        packed = wanted.packed and self.gathers
         lands = bool(self.operands) and (buffered or packed or not runtime.fuses)
         parts = self._divisor(self.chunk_bytes, min(wanted.parts, 64)) if lands else 1
         tapers = (
@@ -231,9 +229,7 @@ class _Search:
             self.chunk_bytes // parts // (TAPERED_THICKNESS if tapers else 1), wanted.slices
         )
         stages = max(1, min(wanted.stages, self.visits))
-        interleaves = (
-            stages < self.visits or wanted.sharing is not Sharing.NONE
-        )  # a block serves several steps
+        interleaves = stages < self.visits or wanted.sharing is not Sharing.NONE  # steps share a block
         return replace(
             wanted,
             protocol=wanted.protocol if wanted.protocol in protocols else protocols[-1],

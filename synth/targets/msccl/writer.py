@@ -50,11 +50,9 @@ def _header(program: Program) -> dict[str, object]:
 
 def _gpus(program: Program) -> Iterator[bytes]:
     """Steps are records of fields padded with NUL, which one pass over each rank's text removes."""
-    blocks, first_step, first_block = (
-        program.blocks,
-        program.first_step.tolist(),
-        program.first_block.tolist(),
-    )
+    blocks = program.blocks
+    first_step = program.first_step.tolist()
+    first_block = program.first_block.tolist()
     tags = zip(
         blocks.id.tolist(), blocks.send.tolist(), blocks.recv.tolist(), blocks.channel.tolist(), strict=True
     )

@@ -16,7 +16,7 @@ from synth.targets.mscclpp import limits, rules
 from synth.targets.mscclpp.program import ExecutionPlan
 from synth.targets.mscclpp.writer import Layout, execution_plan
 from synth.targets.onesided.lowering import Abilities, Parameters
-from synth.targets.onesided.program import Buffer, Channel, Program
+from synth.targets.onesided.program import Buffer, Program
 from synth.targets.onesided.search import Choice, Shape
 from synth.targets.target import Compiled, Target
 from synth.topology.model import Cluster
@@ -147,11 +147,9 @@ class Executor:
             raise LimitError(
                 f"The size is no multiple of {limits.ALIGNMENT_BYTES} bytes for each chunk. Round it."
             )
-        scratch_chunks, first_packet, remedy = (
-            program.scratch_chunks * lanes,
-            0,
-            "Lower --size or --max-size.",
-        )
+        scratch_chunks = program.scratch_chunks * lanes
+        first_packet = 0
+        remedy = "Lower --size or --max-size."
         most_bytes = call.max_scratch_bytes or 1 << 62
         if program.packet_chunks:
             # Plain data that a larger call leaves behind could pass for a flag in a smaller one.
@@ -237,14 +235,8 @@ class _Compiled(Compiled):
 
 def _lane_size(program: Program) -> tuple[int, int]:
     """The port channels of the busiest rank, and the operations of all."""
-    ports: list[set[Channel]] = [set() for _ in program.ranks]
-    ops = [(rank, op) for rank, own in enumerate(program.ranks) for block in own.blocks for op in block.ops]
-    for rank, op in ops:
-        for channel in getattr(op, "channels", ()):
-            if channel.port:
-                ports[rank].add(channel)
-                ports[channel.peer].add(channel._replace(peer=rank))
-    return max(map(len, ports)), len(ops)
+    ports = max(sum(channel.port for channel in ends) for ends in program.channel_ends())
+    return ports, sum(len(block.ops) for rank in program.ranks for block in rank.blocks)
 
 
 def _two_lanes(layout: Layout) -> Layout:

@@ -222,10 +222,8 @@ class _Decoder:
             self._fail(
                 f"its barrier expects {counted(op.num_threadblocks or 0, 'block')}, but {len(members)} use it"
             )
-        first, others = (
-            len(self.gpu.semaphores) + op.barrier_id * blocks * blocks,
-            sorted(members - {self.number}),
-        )
+        first = len(self.gpu.semaphores) + op.barrier_id * blocks * blocks
+        others = sorted(members - {self.number})
         yield Sync()
         yield Signal(tuple(Channel(self.rank, first + self.number * blocks + other) for other in others))
         yield Wait(tuple(Channel(self.rank, first + other * blocks + self.number) for other in others))

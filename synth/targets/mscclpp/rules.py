@@ -25,14 +25,13 @@ from itertools import islice
 
 import numpy as np
 
-from synth.costmodel.switches import unserved
 from synth.targets.call import Finding
 from synth.targets.mscclpp import limits
 from synth.targets.mscclpp.program import BUFFERS, UNBOUNDED, ChannelTypes, ExecutionPlan, Gpu
 from synth.targets.mscclpp.reader import OperationError, Reading, read_program
 from synth.targets.onesided.program import Buffer, Move, Program, Send, Span, without_collector
 from synth.targets.onesided.verifier import verify
-from synth.targets.target import check_cluster
+from synth.targets.target import check_cluster, check_switch
 from synth.topology.model import Cluster, LinkKind
 from synth.units import counted
 
@@ -291,12 +290,4 @@ def _check_cluster(plan: ExecutionPlan, cluster: Cluster) -> list[Finding]:
     if plan.protocol == "LL" and not memory.all() and not cluster.constant("network.ll_safe"):
         return [Finding("cluster", "this network may show a packet's flag before its data. Use Simple.")]
     groups = (group.ranks for gpu in plan.gpus for each in gpu.channels for group in each.rank_groups)
-    if (
-        rank := unserved(cluster, (group for group in groups if max(group, default=0) < plan.ranks))
-    ) is not None:
-        return [
-            Finding(
-                "cluster", f"on {cluster.name} no switch can sum for its group. Plan for this cluster.", rank
-            )
-        ]
-    return []
+    return check_switch(cluster, (group for group in groups if max(group, default=0) < plan.ranks))

@@ -12,14 +12,14 @@ from msgspec.structs import replace
 
 from synth.table import Request, Table
 from synth.targets.mscclpp import limits
-from synth.targets.runtime import Runtime, planned_kinds
+from synth.targets.runtime import JSON_PLAN_FILE, Runtime, planned_kinds
 from synth.units import ELEMENT_BYTES
 
 _DRIVER = '"${MSCCLPP_SOURCE:?Set it to the checkout of MSCCL++}/python/test/executor_test.py"'
 
 
 class Executor(Runtime):
-    plan_file = "json-plans/{}.json"
+    plan_file = JSON_PLAN_FILE
     has_engine = True
     max_plan_bytes = limits.MIN_SIZE_BYTES  # any size may become the lower end of a plan's range
     max_scratch_bytes = limits.BUFFER_BYTES
@@ -36,7 +36,7 @@ class Executor(Runtime):
         return replace(table, request=request, rows=rows)
 
     def environment(self, table: Table, folder: Path, plans: Sequence[str]) -> dict[str, str]:
-        return {"SYNTH_PLAN_DIR": str(folder / "json-plans")}
+        return {"SYNTH_PLAN_DIR": str(folder / self.plan_folder)}
 
     def is_installed(self, environ: Mapping[str, str]) -> bool | None:
         return importlib.util.find_spec(self.name) is not None

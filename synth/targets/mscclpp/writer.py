@@ -48,13 +48,7 @@ class Layout:
 
 @without_collector()
 def execution_plan(program: Program, layout: Layout, algorithm: str) -> ExecutionPlan:
-    ends: list[set[Channel]] = [set() for _ in program.ranks]
-    for rank, own in enumerate(program.ranks):
-        for channel in {
-            each for block in own.blocks for op in block.ops for each in getattr(op, "channels", ())
-        }:
-            ends[rank].add(channel)
-            ends[channel.peer].add(channel._replace(peer=rank))
+    ends = program.channel_ends()
     switched = sorted({span.buffer for _, span in exposed(program) if span.rank == SWITCH})
     name = f"{program.kind}_{len(ends)}_" + re.sub(r"\W+", "_", algorithm, flags=re.ASCII)[:40]
     plan = ExecutionPlan(
@@ -96,7 +90,7 @@ class _Writer:
         }
         self.channel_ids = {each: number for own in self.ends.values() for number, each in enumerate(own)}
         self.semaphores = sum(each.peer == rank for each in ends)
-        self.share = program.buffer_chunks // (len(program.ranks) if program.kind.shared_out else 1)
+        self.share = program.split
         self.remote_ids: dict[tuple[int, BufferName, ChannelType], int] = {}
         self.lane = 0
         # The lists of the block being written, which its operations index.
@@ -182,9 +176,7 @@ class _Writer:
             name, sources = "re" + "c" * keeps + "s" * sends + "pkt", sources[-1:] + sources[:-1]
         else:
             name = "r" * reads + "re" + "s" * sends
-            if (
-                name == "re" and self.program.slots
-            ):  # source k wraps round its slots if destination k is scratch
+            if name == "re" and self.program.slots:  # source k wraps round if destination k is scratch
                 targets += sources[1:]
         return Op(name, self._ranges(sources), self._ranges(targets), "memory" if reads or sends else "none")
 

@@ -128,10 +128,8 @@ class Formula:
 
     def _price_blocks(self, constants: Constants) -> None:
         node, ops, fences, chunks, spans, remote, packs = _columns(self.graph.work, 7)
-        rates, share = (
-            self.rates,
-            np.where(packs, self.cluster.constant("ll.block_share"), 1) * constants.block_share,
-        )
+        rates = self.rates
+        share = np.where(packs, self.cluster.constant("ll.block_share"), 1) * constants.block_share
         copy_us = (1 + (spans - 2) * rates.operand_cost) * rates.copy_us_per_byte
         self.node_us[node, 0] = ops * constants.op_us + fences * constants.signal_us
         self.node_us[node, 1] = chunks * np.maximum(copy_us, remote * rates.send_us_per_byte) / share

@@ -16,7 +16,7 @@ The verifier's proof holds on a runtime that keeps these promises.
    and then sees what they saw. Nothing else orders the ranks, and calls may differ in size.
 2. A channel's count starts at 0 and lasts from call to call.
 3. `SCRATCH` and `PACKETS` lie apart, start zeroed, and are touched by nothing else. (Two programs may share
-   them if both are `self_contained`, or if both are `double_buffered` and neither collective has a root.)
+   them if neither has packets or two halves, or if both have two halves and neither collective has a root.)
 4. If the program is `double_buffered`, they have two halves at fixed places, which calls use in turn.
 5. A packet's flag is the number of the call: equal on all ranks, never 0, and not used before on this memory.
    It is never seen before the data that travels with it.
@@ -170,9 +170,19 @@ class Program(msgspec.Struct, frozen=True, kw_only=True):
         return max(len(rank.blocks) for rank in self.ranks)
 
     @property
-    def self_contained(self) -> bool:
-        """If it is lowered, it then touches a rank's memory only while that rank is in the call."""
-        return not self.double_buffered and not self.packet_chunks
+    def split(self) -> int:
+        """Chunks in one share."""
+        return self.buffer_chunks // (len(self.ranks) if self.kind.shared_out else 1)
+
+    def channel_ends(self) -> list[set[Channel]]:
+        """Of each rank: those that it uses, and those whose other end a peer uses."""
+        ends: list[set[Channel]] = [set() for _ in self.ranks]
+        for rank, own in enumerate(self.ranks):
+            ops = (op for block in own.blocks for op in block.ops)
+            for channel in {each for op in ops for each in getattr(op, "channels", ())}:
+                ends[rank].add(channel)
+                ends[channel.peer].add(channel._replace(peer=rank))
+        return ends
 
     def chunks(self, buffer: Buffer) -> int:
         return (self.input_chunks, self.output_chunks, self.scratch_chunks, self.packet_chunks)[buffer]

@@ -4,18 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from synth.table import Table
-from synth.targets.runtime import Runtime
-
-if TYPE_CHECKING:
-    pass
+from synth.targets.runtime import JSON_PLAN_FILE, Runtime
 
 
 class Files(Runtime):
-    plan_file = "json-plans/{}.json"
+    plan_file = JSON_PLAN_FILE
     refusal = 'No runtime runs the target "schedule". Choose "torch", which has the same format.'
 
     def environment(self, table: Table, folder: Path, plans: Sequence[str]) -> dict[str, str]:
-        return {"SYNTH_PLAN_DIR": str(folder / "json-plans")}
+        return {"SYNTH_PLAN_DIR": str(folder / self.plan_folder)}

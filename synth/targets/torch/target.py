@@ -21,7 +21,7 @@ from synth.targets.call import Call
 from synth.targets.schedule_file import ScheduleFile
 from synth.targets.target import Compiled, Lowering
 from synth.targets.torch.alignment import align
-from synth.targets.torch.pricing import price_stages
+from synth.targets.torch.pricing import analyse_stages, price_stages
 from synth.targets.torch.program import Pace
 from synth.topology.model import Cluster
 from synth.units import format_size
@@ -62,7 +62,7 @@ class Torch(ScheduleFile):
     def price(
         self, cluster: Cluster, program: Schedule, launch: str = "stream", queue_pairs: int = 1
     ) -> Curve:
-        return price_stages(cluster, program).curve()
+        return analyse_stages(cluster, program)
 
 
 def _stagings(cluster: Cluster, schedule: Schedule) -> Iterator[Schedule]:

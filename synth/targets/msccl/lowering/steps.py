@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from synth.arrays import Bools, Ints, positions_within
+from synth.arrays import Bools, Ints, positions_within, ranges
 from synth.targets.msccl.limits import GROUP_ENDS_AT, SHORT_PASS_BYTES
 from synth.targets.msccl.lowering.ordering import Ends
 from synth.targets.msccl.lowering.tasks import Tasks
@@ -95,7 +95,7 @@ def drop_unused_scratch(steps: Steps, blocks: Blocks, lengths: Ints) -> tuple[St
     writes, reads = steps.dst_buffer == Buffer.SCRATCH, steps.src_buffer == Buffer.SCRATCH
     count = steps.count[writes].astype(np.int64)
     used = np.zeros(int(lengths.sum()) + 1, np.int32)
-    used[np.repeat((base + steps.dst_offset)[writes], count) + positions_within(count) + 1] = 1
+    used[ranges((base + steps.dst_offset)[writes], count) + 1] = 1
     before = np.cumsum(used, dtype=np.int32)
 
     def closed(offset: Ints, scratch: Bools) -> Ints:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from synth.arrays import Bools, Floats, Ints, positions_within, row_keys, sort_order
+from synth.arrays import Bools, Floats, Ints, positions_within, ranges, row_keys, sort_order
 from synth.targets.msccl.lowering.lanes import Stages
 from synth.targets.msccl.lowering.parameters import Parameters
 from synth.targets.msccl.lowering.tasks import Tasks
@@ -104,9 +104,7 @@ def _start_ticks(stage: Ints, load: Floats, rate: Floats, delay: Ints, waiter: I
         started = ready[taken]
         start[started] = tick
         credit -= np.bincount(stage[started], load[started], len(rate))
-        freed = waiter[
-            np.repeat(first_waiter[started], waiters[started]) + positions_within(waiters[started])
-        ]
+        freed = waiter[ranges(first_waiter[started], waiters[started])]
         np.maximum.at(earliest, freed, np.repeat(tick + np.maximum(delay[started], 1), waiters[started]))
         np.subtract.at(missing, freed, 1)
         queue = np.sort(np.concatenate([np.delete(queue, due[taken]), freed[missing[freed] == 0]]))

@@ -36,11 +36,6 @@ def timeline_of(cluster: Cluster, program: Program, size_bytes: int, max_transfe
     rank = int(program.blocks.rank[block[end_us.argmax()]])
     own = program.blocks.rank[block] == rank
     blocks, row = np.unique(block[own], return_inverse=True)
-    names, spans = [_block_name(program, each) for each in blocks], (start_us[own], end_us[own])
+    names = [f"block {program.blocks.id[at]}: {program.blocks.peers_text(at) or 'local'}" for at in blocks]
+    spans = start_us[own], end_us[own]
     return Timeline(rank, names, row, _ACTIVITY[op[own]], *spans, launch_us, iterations, simulated)
-
-
-def _block_name(program: Program, block: int) -> str:
-    peers = (("from", program.blocks.recv[block]), ("to", program.blocks.send[block]))
-    ends = " ".join(f"{way} {peer}" for way, peer in peers if peer != NONE)
-    return f"block {program.blocks.id[block]}: {ends or 'local'}"

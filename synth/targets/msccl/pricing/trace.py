@@ -8,7 +8,7 @@ import msgspec
 
 from synth.files import StrPath, replacing
 from synth.targets.msccl.pricing.simulator import Simulation
-from synth.targets.msccl.program import NONE, Op
+from synth.targets.msccl.program import Op
 
 
 def write_trace(timeline: Simulation, path: StrPath) -> None:
@@ -27,10 +27,7 @@ def _events(timeline: Simulation) -> Iterator[dict[str, object]]:
     for rank in range(timeline.program.ranks):
         yield {"ph": "M", "name": "process_name", "pid": rank + 1, "args": {"name": f"rank {rank}"}}
     for row, track in enumerate(tracks):
-        peers = (("from", blocks.recv[row]), ("to", blocks.send[row]))
-        name = " ".join(
-            [f"block {blocks.id[row]}", *(f"{way} {peer}" for way, peer in peers if peer != NONE)]
-        )
+        name = f"block {blocks.id[row]} {blocks.peers_text(row)}".strip()
         yield {"ph": "M", "name": "thread_name", **track, "args": {"name": name}}
         yield {"ph": "X", "name": "launch", **track, "ts": 0, "dur": round(timeline.launch_us, 3)}
     times = timeline.step, timeline.iteration, timeline.start_us.round(3), timeline.end_us.round(3)

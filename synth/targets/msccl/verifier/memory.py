@@ -8,9 +8,8 @@ from typing import SupportsIndex
 
 import numpy as np
 
-from synth.arrays import Bools, Ints, runs
+from synth.arrays import Bools, Ints, ranges, runs
 from synth.targets.call import Finding
-from synth.targets.msccl.execution import spread
 from synth.targets.msccl.matching import Matching
 from synth.targets.msccl.program import READS, RECEIVES, REDUCES, SENDS, WRITES, Buffer, Op, Program
 
@@ -88,12 +87,12 @@ class Memory:
         """The cells that a batch copies, or the two sets of cells that it adds."""
         first = self.message[self.matching.sender[rows]] if RECEIVES[op] else self.src[rows]
         second = [(self.dst if op is Op.RE else self.src)[rows]] if REDUCES[op] else []
-        return [spread(start, self.program.steps.count[rows]) for start in (first, *second)]
+        return [ranges(start, self.program.steps.count[rows]) for start in (first, *second)]
 
     def results(self, op: Op, rows: Ints) -> list[Ints]:
         """The cells that a batch's result goes to."""
         starts = [start for start, used in ((self.dst, WRITES), (self.message, SENDS)) if used[op]]
-        return [spread(start[rows], self.program.steps.count[rows]) for start in starts]
+        return [ranges(start[rows], self.program.steps.count[rows]) for start in starts]
 
     def buffer(self, rank: int, buffer: Buffer) -> slice:
         """The cells of a rank's input or output."""

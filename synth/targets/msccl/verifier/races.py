@@ -15,11 +15,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from synth.arrays import Bools, Ints
+from synth.arrays import Bools, Ints, ranges
 from synth.kinds import Kind
 from synth.protocols import Protocol
 from synth.targets.call import Finding
-from synth.targets.msccl.execution import spread
 from synth.targets.msccl.program import NONE, READS, WRITES, Op
 from synth.targets.msccl.verifier.data import round_trips
 from synth.targets.msccl.verifier.memory import Memory, step_name
@@ -87,16 +86,16 @@ def _conflicts(memory: Memory, writer: Ints, backwards: bool) -> Iterator[_Confl
         count = steps.count[rows]
         own = rows.repeat(count)
         if READS[op] and not backwards:
-            cells = spread(memory.src[rows], count)
+            cells = ranges(memory.src[rows], count)
             yield from distinct(own, writer[cells], cells, reads=True)
         if WRITES[op]:
-            cells = spread(memory.dst[rows], count)
+            cells = ranges(memory.dst[rows], count)
             before, writer[cells] = writer[cells], own
             if not backwards:
                 yield from distinct(own, before, cells, reads=False)
                 yield from distinct(own, writer[cells], cells, reads=False)  # two writers in one batch
         if READS[op] and backwards:
-            cells = spread(memory.src[rows], count)
+            cells = ranges(memory.src[rows], count)
             yield from distinct(own, writer[cells], cells, reads=True)
 
 

@@ -22,9 +22,7 @@ class Task:
     targets: list[Span] = field(default_factory=list)
     port: bool = False
     after: dict[Task, bool] = field(default_factory=dict)  # True where packets alone keep that order
-    overwrites: dict[Task, None] = field(
-        default_factory=dict
-    )  # the last users of scratch that it is first in
+    overwrites: dict[Task, None] = field(default_factory=dict)  # the last users of scratch that it reuses
 
 
 def ordered_tasks(placement: Placement) -> tuple[list[Task], Program]:
@@ -104,10 +102,8 @@ def _legal(job: Job, abilities: Abilities) -> Iterator[Job]:
         last = job.sources[-1]
         fused = fan * (abilities.fuses or last.rank != rank or first.buffer is Buffer.PACKETS)
         yield Job(rank, job.step, job.sources, [source, *packed, *remote[:fused]])
-        remote, others = (
-            remote[fused:],
-            [cell for cell in others if cell is not source and cell not in packed],
-        )
+        remote = remote[fused:]
+        others = [cell for cell in others if cell is not source and cell not in packed]
     others.sort(key=lambda cell: cell.buffer < Buffer.SCRATCH)  # the output last: it may be the source
     for start in range(0, len(remote), fan):
         yield Job(rank, job.step, [source], remote[start : start + fan])

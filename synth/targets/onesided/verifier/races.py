@@ -96,9 +96,7 @@ class _Watcher:
         self.packed: dict[Packet, _Access] = {}
         self.unpacked: set[Packet] = set()
         self.accesses: list[_Access] = []
-        self.ended: dict[int, list[int]] = defaultdict(
-            lambda: [0] * ranks
-        )  # by group and rank: known at last
+        self.ended: dict[int, list[int]] = defaultdict(lambda: [0] * ranks)  # last known, by group and rank
         self.learnt = [0] * ranks  # the ranks that each knows to have begun, when it ends
 
     def within_call(self) -> None:
@@ -179,9 +177,7 @@ class _Watcher:
 
     def between_calls(self) -> None:
         """With two halves, a call meets the one before the last, and knows all that the last one learnt."""
-        early: dict[int, dict[tuple[int, bool], _Access]] = defaultdict(
-            dict
-        )  # by the ranks that outlast them
+        early: dict[int, dict[tuple[int, bool], _Access]] = defaultdict(dict)  # by who outlasts them
         late: dict[int, dict[tuple[int, bool], tuple[_Access, Span]]] = defaultdict(dict)
         for access in self.accesses:
             rank, move = access.event.runner.rank, access.move
