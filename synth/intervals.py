@@ -51,4 +51,4 @@ class Spread:
 
 def is_too_close(time_us: float, time_high_us: float, baseline_us: float | None) -> bool:
     """Whether a gain is predicted, but the interval includes none."""
-    return baseline_us is not None and LEAST_SPEEDUP * time_us <= baseline_us <= time_high_us
+    return baseline_us is not None and 0 < LEAST_SPEEDUP * time_us <= baseline_us <= time_high_us

@@ -152,6 +152,9 @@ def _shape(plan: Plan) -> Iterator[tuple[str, str]]:
 
 
 def _times(plan: Plan, library: str) -> Iterator[tuple[str, str]]:
+    if not plan.time_us:
+        yield "Predicted time", "none, as there is nothing to send"
+        return
     yield "Predicted time", f"{format_time(plan.time_us)}, held back by {plan.bottleneck}"
     yield "80% interval", format_interval(plan.time_low_us, plan.time_high_us)
     if plan.bound_us:

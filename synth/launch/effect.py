@@ -130,6 +130,7 @@ class Launch:
             self._warn(self.cluster.warnings)
             self._warn(machine_warnings(self.cluster, os.environ), from_any_rank=True)
             self._warn(scale_warnings(self.cluster, self.job))
+            self._warn(filter(None, [self.runtime.unsupported(self.cluster.gpu.vendor)]))
         elif self.bundle:
             self._warn(size_warnings(self.bundle.listing.ranks, self.bundle.listing.nodes, self.job))
         self._warn(self.runtime.problems(self.environ) if is_first_rank() else ())

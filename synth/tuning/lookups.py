@@ -15,7 +15,7 @@ from synth.intervals import TOO_CLOSE, Spread, is_too_close
 from synth.planner import shipped
 from synth.protocols import stock_library
 from synth.table import STOCK, Request, Row, Table, parse_effort, parse_launch, tuned_kind, usual_placement
-from synth.targets.registry import parse_target, runtime_for
+from synth.targets.registry import LINKS_ONLY, parse_target, runtime_for
 from synth.topology import catalogue
 from synth.units import ELEMENT_BYTES, format_size, parse_dtype, parse_size
 
@@ -220,7 +220,8 @@ def _why(found: _Found, row: Row, time_us: float | None, baseline_us: float | No
     table, library = found.table, found.library
     if time_us and baseline_us and time_us < baseline_us:
         winner = f"{row.stock_algorithm} with {row.protocol}" if row.algorithm == STOCK else "the plan"
-        return f"{winner} is predicted {baseline_us / time_us:.2f}x as fast as {library}'s own choice"
+        basis = ", on links alone" * (table.request.target == LINKS_ONLY)
+        return f"{winner} is predicted {baseline_us / time_us:.2f}x as fast as {library}'s own choice{basis}"
     if row.schedule:
         return f"{library} cannot run on this cluster"
     if row.stock_algorithm:

@@ -65,6 +65,9 @@ def test_progress_shows_on_a_terminal_and_without_colour_if_asked():
         ("lookup mi300x allreduce --size 1TB", "outside the tuned range"),
         ("tune mi300x allreduce --target nccl -o {folder}/bundle", " RCCL\n"),
         ("plan mi300x allreduce --size 1K --target kernel --algorithm allpairs", "no job can run it on AMD"),
+        ("plan ncv4-1gpu broadcast --size 1K --target torch", "none, as there is nothing to send"),
+        ("plan ncv4-1gpu alltoall --size 1K --target schedule", "none, as there is nothing to send"),
+        ("lookup ring:2 allgather --size 1K --target schedule --effort low", "own choice, on links alone"),
     ],
 )
 def test_output_reads_rightly_at_the_edges(run, tmp_path, command, said):
