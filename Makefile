@@ -11,6 +11,7 @@ test: .venv/installed-for-tests
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m compileall -q synth
 	$(BIN)/pytest -q -n 2
 
 benchmarks: .venv/installed-for-tests

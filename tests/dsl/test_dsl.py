@@ -27,9 +27,7 @@ def doubling(cluster):
 @pytest.mark.parametrize("nodes", [1, 2, 3])
 @pytest.mark.parametrize(("path", "kind"), [(ALLTOALL, "alltoall"), (ALLREDUCE, "allreduce")])
 def test_the_examples_give_verified_xml(path, kind, nodes):
-    plan = synth.plan(
-        synth.cluster("ndv4", nodes=nodes, fabric="rail-only"), kind, "1MB", algorithm=str(path)
-    )
+    plan = synth.plan("ndv4", kind, "1MB", nodes=nodes, fabric="rail-only", algorithm=str(path), effort="low")
     assert plan.algorithm == path.stem
     assert plan.steps == (2 if kind == "allreduce" else 1) * min(nodes, 2)
     assert len(path.read_text().splitlines()) < 30
@@ -46,7 +44,7 @@ def test_chunks_that_take_the_same_way_share_a_transfer():
 def test_a_function_and_an_algorithm_can_be_planned():
     cluster = synth.cluster("ndv4")
     for source in (doubling, doubling(cluster)):
-        plan = synth.plan(cluster, "allreduce", "64K", algorithm=source)
+        plan = synth.plan(cluster, "allreduce", "64K", algorithm=source, effort="low")
         assert (plan.algorithm, plan.steps) == ("butterfly", 3)
 
 

@@ -298,7 +298,7 @@ def test_the_written_file_is_the_cluster_that_the_foreign_one_is(run, tmp_path, 
 @pytest.mark.parametrize("name", ["nvidia-smi", "rocm-smi", "pci-tree", "taccl"])
 def test_a_node_description_leads_to_a_plan(run, tmp_path, name):
     (tmp_path / "node").write_text(SAMPLES[name])
-    arguments = "allgather", "--nodes", 2, "--size", "1MB", "-o", tmp_path / "plan.xml"
+    arguments = "allgather", "--nodes", 2, "--size", "1MB", "--effort", "low", "-o", tmp_path / "plan.xml"
     assert run("plan", tmp_path / "node", *arguments).exit_code == 0
     assert run("verify", tmp_path / "plan.xml").exit_code == 0
 

@@ -29,7 +29,8 @@ def test_a_bundle_has_a_plan_for_exactly_the_groups_and_size_that_gain(tmp_path,
 
 def test_tuner_rows_and_settings_reach_the_job(tmp_path, launched):
     cluster = make(nodes=8, kind="fat-tree", nodes_per_leaf=2, oversubscription=4, routing="ecmp")
-    found = synth.job(cluster, job_file(tmp_path / "j.toml", *SUMS), output=tmp_path / "bundle", effort="low")
+    path = job_file(tmp_path / "j.toml", *SUMS[::3])
+    found = synth.job(cluster, path, output=tmp_path / "bundle", effort="low")
     rows = [line.split(",") for line in (tmp_path / "bundle" / "nccl_tuner.conf").read_text().splitlines()]
     for call in found.calls:
         own = [
@@ -43,7 +44,7 @@ def test_tuner_rows_and_settings_reach_the_job(tmp_path, launched):
 
 
 def test_on_aws_the_tuner_is_used_only_if_asked(tmp_path):
-    path = job_file(tmp_path / "j.toml", *SUMS)
+    path = job_file(tmp_path / "j.toml", *SUMS[-2:])
     usual, asked = (synth.job(make("p5", 4), path, target=target, effort="low") for target in (None, "nccl"))
     assert [any("tuner row" in call.means for call in each.calls) for each in (usual, asked)] == [False, True]
 

@@ -195,6 +195,7 @@ def test_pinned_jobs_take_different_spines(tmp_path):
 
 def test_the_answer_starts_with_three_lines(run, tmp_path):
     arguments = "job", "ndv5", "--model", saved(tmp_path / "config.json", LLAMA_70B), "--tp", 8, "--dp", 2
+    arguments += "--effort", "low"
     result, document = run(*arguments), json.loads(run(*arguments, "--json").stdout)
     stock, ours, bound, empty, *rest = result.stdout.splitlines()
     assert (stock[:10], ours[:10], bound[:11], empty) == ("Stock NCCL", "With synth", "Lower bound", "")

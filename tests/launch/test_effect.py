@@ -21,7 +21,7 @@ QUICK = {"collectives": "alltoall", "effort": "low"}
 
 
 @pytest.fixture(autouse=True)
-def launched(_own_cache, monkeypatch):
+def launched(_own_cache, solved_once, monkeypatch):
     """`launched(run, *words)` gives what `synth run` said, and the variables that it would hand to `true`."""
     monkeypatch.setattr(effect, "_exported", {})
     monkeypatch.setattr(signal, "signal", mock.Mock())

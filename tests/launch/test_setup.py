@@ -28,7 +28,7 @@ def torchrun(nodes, per_node, rank=0):
 
 
 @pytest.fixture(autouse=True)
-def _own_environment(_own_cache, tmp_path, monkeypatch):
+def _own_environment(_own_cache, solved_once, tmp_path, monkeypatch):
     """A job of two ranks, whose variables and temporary files end with the test."""
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setattr(effect, "_exported", {})
@@ -157,6 +157,7 @@ def test_after_a_process_is_killed_while_it_writes():
         "((draft.aside / 'new').write_bytes(content[:99]), os.kill(os.getpid(), 9));"
         f"synth.init('ndv4', **{QUICK})"
     )
+    shutil.rmtree(init().path)  # the tables stay, so that it goes straight to writing
     assert subprocess.run([sys.executable, "-c", script], timeout=300).returncode == -signal.SIGKILL
     mended = files_of(init().path)
     os.environ["SYNTH_CACHE_DIR"] += "-clean"

@@ -26,7 +26,7 @@ def solved_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _own_environment(_own_cache, solved_cache, tmp_path, monkeypatch):
+def _own_environment(_own_cache, solved_once, solved_cache, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setattr(effect, "_exported", {})
     with mock.patch.dict(
@@ -103,7 +103,7 @@ def rccl_with_plans(tmp_path):
     """Its one plan serves all-to-all out of place on 8 GPUs, up to 256 MiB."""
     (folder := tmp_path / "share/rccl/msccl-algorithms").mkdir(parents=True)
     options = {"algorithm": "allpairs", "protocol": "LL", "min_size": 0, "max_size": "256MB"}
-    synth.plan("mi300x", "alltoall", "1MB", **options).write(folder / "theirs.xml")
+    synth.plan("mi300x", "alltoall", "1MB", effort="low", **options).write(folder / "theirs.xml")
     return install(tmp_path, "librccl.so.1", b"..MSCCL_ALGO_DIR.."), (folder / "theirs.xml").read_bytes()
 
 

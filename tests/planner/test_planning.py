@@ -33,7 +33,7 @@ def network_messages(plan, folder):
 
 
 def test_the_command_writes_a_sound_plan_and_reports_it(run, tmp_path):
-    result = run(*EXAMPLE, "-o", tmp_path / "a2a.xml", "--explain")
+    result = run(*EXAMPLE, "-o", tmp_path / "a2a.xml", "--explain", "--effort", "low")
     assert (result.exit_code, result.stderr) == (0, "")
     for words in (
         "over nvlink",
@@ -48,7 +48,9 @@ def test_the_command_writes_a_sound_plan_and_reports_it(run, tmp_path):
 
 
 def test_json_has_the_documented_keys(run):
-    document = json.loads(run("plan", "NDv4", "All_Gather", "--nodes", 3, "--size", "64K", "--json").stdout)
+    document = json.loads(
+        run("plan", "NDv4", "All_Gather", "--nodes", 3, "--size", "64K", "--effort", "low", "--json").stdout
+    )
     assert (document["size_bytes"], document["min_bytes"], document["max_bytes"]) == (65280, 65280, 130559)
     assert 65280 // 2 % document["multiple_of_elements"] == 0
     assert 0 < document["bound_us"] < document["time_us"]
@@ -58,7 +60,7 @@ def test_json_has_the_documented_keys(run):
 
 @pytest.mark.parametrize("fabric", ["rail-only", "rail-optimized"])
 def test_the_solver_alone_coalesces_an_alltoall_along_the_rails(tmp_path, fabric):
-    plan = synth.plan(synth.cluster("ndv4", nodes=4, fabric=fabric), "alltoall", "1MB", templates=False)
+    plan = synth.plan("ndv4", "alltoall", "1MB", nodes=4, fabric=fabric, templates=False, effort="low")
     assert (plan.origin, plan.steps) == ("solver", 2)
     messages = network_messages(plan, tmp_path)
     assert set(messages) == {(a, b) for a in range(32) for b in range(a % 8, 32, 8) if a != b}
@@ -66,14 +68,15 @@ def test_the_solver_alone_coalesces_an_alltoall_along_the_rails(tmp_path, fabric
 
 
 def test_coalescing_comes_from_the_cost_of_a_message(tmp_path):
-    costly = network_messages(synth.plan(synth.cluster("ndv4", nodes=8), "alltoall", "1MB"), tmp_path)
+    costly = network_messages(synth.plan("ndv4", "alltoall", "1MB", nodes=8, effort="low"), tmp_path)
     assert len(costly) == 64 * 7 and min(map(min, costly.values())) >= 4  # of 8 shares
     cluster = from_text(tmp_path, 'node = "ndv4"\nnodes = 8\n[constants]\n"network.message_us" = 0')
-    assert len(network_messages(synth.plan(cluster, "alltoall", "1MB"), tmp_path)) == 64 * 56
+    assert len(network_messages(synth.plan(cluster, "alltoall", "1MB", effort="low"), tmp_path)) == 64 * 56
 
 
 def test_a_dead_nic_is_routed_around(tmp_path):
-    plan = synth.plan(with_faults(tmp_path, 4, "rail-only", {"node1/nic3": 0}), "alltoall", "1MB")
+    cluster = with_faults(tmp_path, 4, "rail-only", {"node1/nic3": 0})
+    plan = synth.plan(cluster, "alltoall", "1MB", effort="low")
     assert all(11 not in pair and pair[0] % 8 == pair[1] % 8 for pair in network_messages(plan, tmp_path))
 
 
@@ -105,29 +108,20 @@ def test_one_gpu_needs_no_transfer(kind):
 
 
 def test_ideal_plans_come_near_the_optimum():
-    plan = synth.plan(synth.cluster("ndv5", nodes=2), "allgather", "1G", ideal=True)
+    plan = synth.plan(synth.cluster("ndv5", nodes=2), "allgather", "1G", ideal=True, effort="low")
     assert plan.size_bytes / plan.busiest_link_us / 1e3 >= 0.98 * 533.33
 
 
 def test_a_rooted_plan_warns_that_the_runtime_ignores_the_root():
-    assert "ignores the call's root" in synth.plan("ndv4", "broadcast", "1M", root=3).warnings[0]
-    assert not synth.plan("ndv4", "broadcast", "1M", root=3, target="schedule").warnings
+    options = {"root": 3, "effort": "low"}
+    assert "ignores the call's root" in synth.plan("ndv4", "broadcast", "1M", **options).warnings[0]
+    assert not synth.plan("ndv4", "broadcast", "1M", target="schedule", **options).warnings
 
 
 def test_one_core_writes_the_same_bytes_as_all(tmp_path):
     def plan(name, seed, pin):
-        command = [
-            sys.executable,
-            "-m",
-            "synth",
-            "plan",
-            "dgx1",
-            "allgather",
-            "--size",
-            "64M",
-            "-o",
-            tmp_path / name,
-        ]
+        command = [sys.executable, "-m", "synth", "plan", "dgx1", "allgather", "--size", "64M"]
+        command += ["-o", tmp_path / name]
         subprocess.run(
             command,
             check=True,
@@ -182,7 +176,7 @@ def test_the_time_limit_and_ctrl_c_give_the_best_plan_so_far():
 )
 def test_a_refusal_names_its_cause_and_keeps_the_old_file(run, tmp_path, arguments, status, words):
     (tmp_path / "old.xml").write_text("old")
-    result = run("plan", "-o", tmp_path / "old.xml", *arguments.split())
+    result = run("plan", "--effort", "low", "-o", tmp_path / "old.xml", *arguments.split())
     assert (result.exit_code, result.stdout) == (status, "")
     assert words in result.stderr.replace(",", "")
     assert (tmp_path / "old.xml").read_text() == "old"

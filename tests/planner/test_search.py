@@ -54,7 +54,9 @@ def test_more_effort_is_never_slower(tmp_path):
 
 def test_a_size_that_the_rails_do_not_divide_is_no_slower_than_twice_as_much():
     cluster = synth.cluster("ndv4", nodes=2)
-    odd, double = (synth.plan(cluster, "allreduce", size, dtype="float32") for size in (66000, 132000))
+    odd, double = (
+        synth.plan(cluster, "allreduce", size, dtype="float32", effort="low") for size in (66000, 132000)
+    )
     assert odd.time_us <= 1.02 * double.time_us
 
 

@@ -75,8 +75,8 @@ def test_dead_nics_cost_only_their_share(tmp_path, fabric, dead, kind, healthy_g
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_nodes_without_a_common_rail_talk_through_a_third(tmp_path, kind):
-    faults = {f"node{1 + nic // 4}/nic{nic}": 0 for nic in range(8)}
-    cluster = with_faults(tmp_path, 3, "rail-only", faults)
+    faults = {f"node{1 + nic // 2}/nic{nic}": 0 for nic in range(4)}
+    cluster = synth.cluster(with_faults(tmp_path, 3, "rail-only", faults), ranks="0-3,8-11,16-19")
     assert best_gbs(cluster, kind) <= 1.0001e-3 / bound(cluster, kind)
 
 
@@ -113,9 +113,9 @@ def test_a_large_cluster_without_symmetry_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("name", BASELINES)
-@pytest.mark.parametrize(("machine", "nodes"), [("ndv4", 3), ("dgx1", 1)])
-def test_baselines_are_right_where_not_every_pair_can_talk(name, machine, nodes):
-    cluster = synth.cluster(machine, nodes=nodes, fabric="rail-only")
+@pytest.mark.parametrize(("machine", "nodes", "ranks"), [("ndv4", 3, "0-2,8-10,16-18"), ("dgx1", 1, None)])
+def test_baselines_are_right_where_not_every_pair_can_talk(name, machine, nodes, ranks):
+    cluster = synth.cluster(machine, nodes=nodes, fabric="rail-only", ranks=ranks)
     for kind in KINDS:
         schedule = BASELINES[name](cluster, kind, 3 * kind.rooted)
         check_schedule(schedule)

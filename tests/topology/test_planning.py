@@ -9,8 +9,8 @@ from synth.topology.schema import Switch
 from tests.topology.helpers import EXAMPLES, example, made, rates
 
 
-def planned(machine, collective, size="1GB", **settings):
-    return synth.plan(machine, collective, size, target="schedule", ideal=True, **settings)
+def planned(machine, collective):
+    return synth.plan(machine, collective, "1GB", target="schedule", ideal=True, effort="low")
 
 
 def messages_on(machine, plan, link_name):

@@ -61,7 +61,8 @@ def test_the_price_counts_what_the_programs_do(kind, pace):
 
 def test_small_messages_are_packed_and_large_ones_are_sliced_in_place():
     cluster = synth.cluster("ndv4", nodes=2)
-    prices = price_stages(cluster, synth.plan(cluster, "allgather", "1GB", target="torch")._compiled.schedule)
+    plan = synth.plan(cluster, "allgather", "1GB", target="torch", effort="low")
+    prices = price_stages(cluster, plan._compiled.schedule)
     assert prices.best(1 << 10).pace.slices == 1
     assert prices.best(1 << 34).pace.slices > 4
     assert not prices.best(1 << 34).pace.packed
@@ -139,7 +140,19 @@ def test_scratch_past_the_limit_is_refused():
 
 
 def test_the_command_writes_the_schedule_and_charges_for_its_stages(run, tmp_path):
-    arguments = "plan", "ndv4", "allreduce", "--nodes", 2, "--size", "64K", "--json", "--target"
+    arguments = (
+        "plan",
+        "ndv4",
+        "allreduce",
+        "--nodes",
+        2,
+        "--size",
+        "64K",
+        "--effort",
+        "low",
+        "--json",
+        "--target",
+    )
     plan = json.loads(run(*arguments, "torch", "-o", tmp_path / "plan.json").stdout)
     check_schedule(read_schedule(tmp_path / "plan.json"))
     assert plan["multiple_of_elements"] == 1

@@ -71,20 +71,8 @@ def planned(size, collective="allreduce", **options):
 
 def test_the_command_writes_a_plan_over_both_kinds_of_channel(run, tmp_path):
     file = tmp_path / "plan.json"
-    result = run(
-        "plan",
-        "ndv4",
-        "alltoall",
-        "--nodes",
-        2,
-        "--size",
-        "64MB",
-        "--target",
-        "mscclpp",
-        "-o",
-        file,
-        "--json",
-    )
+    words = "plan", "ndv4", "alltoall", "--nodes", 2, "--size", "64MB", "--target", "mscclpp"
+    result = run(*words, "--effort", "low", "-o", file, "--json")
     summary, plan = json.loads(result.stdout), json.loads(file.read_text())
     assert {each["channel_type"] for each in plan["gpus"][0]["channels"]} == {"memory", "port"}
     assert (plan["min_message_size"], plan["max_message_size"]) == (64 << 20, (128 << 20) - 1)
