@@ -142,8 +142,9 @@ def _phased_stages(cluster: Cluster, schedule: PhasedSchedule) -> _Stages:
         return np.tile(by_phase, len(ways))
 
     hop_us = by_kind(cluster, "hop_us")[routes.paths.kind] + routes.paths.latency_us
-    load = routes.load
-    byte_us = np.maximum.reduceat(load.data * routes.us_per_byte(cluster)[load.indices], load.indptr[:-1])
+    on_links_us = routes.us_per_byte(cluster)[routes.load.indices]
+    on_links_us *= routes.load.data
+    byte_us = np.maximum.reduceat(on_links_us, routes.load.indptr[:-1])
     alone_us = along_trees(byte_us, flows.largest / chunks)
     return _Stages(
         routes, shares, counts, float(along_trees(hop_us).sum()), flows.largest.max() / chunks, alone_us

@@ -79,28 +79,30 @@ def route(
             "describe the missing link in a cluster file."
         )
     shares = through_switch(cluster, paths.shares, fan) if fan is not None and fan.any() else paths.shares
-    flow, link = np.repeat(np.arange(len(src)), np.diff(shares.indptr)), shares.indices
-    _, first_entry, column = np.unique(
-        cluster.links.orbit[link] if symmetric else link, return_index=True, return_inverse=True
-    )
-    links = link[first_entry]
-    copies = np.ones(len(links))
+    link, lengths, every = shares.indices, np.diff(shares.indptr), cluster.links
     if symmetric:
-        copies *= cluster.symmetry.order / np.bincount(cluster.links.orbit)[cluster.links.orbit[links]]
-    load = shares.data * copies[column]
-    messages = load * (cluster.links.port[link] & (cluster.links.kind[link] == paths.kind[flow]))
-    if cluster.routing == "ecmp":
-        chance = np.where(
-            cluster.links.kind[link] == LinkKind.NETWORK, shares.data / cluster.links.width[link], 1
-        )
-        lanes = cluster.links.width[links] * (cluster.symmetry.order / copies if symmetric else 1)
-        each = (weight / connections)[flow] / queue_pairs
-        load *= _crowding(column, weight[flow] / queue_pairs, each, chance, copies * queue_pairs, lanes)[
-            column
-        ]
+        _, first_entry, column = np.unique(every.orbit[link], return_index=True, return_inverse=True)
+        links = link[first_entry].astype(np.int64)
+        copies = cluster.symmetry.order / np.bincount(every.orbit)[every.orbit[links]]
+    else:
+        is_used = np.zeros(len(every.kind), bool)
+        is_used[link] = True
+        links, column = np.flatnonzero(is_used), (np.cumsum(is_used, dtype=link.dtype) - 1)[link]
+        copies = np.ones(len(links))
+    load = shares.data * copies[column] if symmetric else shares.data
+    port = np.flatnonzero(every.port[link])
+    sender = np.searchsorted(shares.indptr, port, side="right") - 1
+    sent = load[port] * (every.kind[link[port]] == paths.kind[sender])
     shape = len(src), len(links)
-    matrices = (csr_array((values, (flow, column)), shape) for values in (load, messages))
-    return Routes(paths, links, next(matrices), next(matrices), queue_pairs, connections)
+    if cluster.routing == "ecmp":
+        chance = np.where(every.kind[link] == LinkKind.NETWORK, shares.data / every.width[link], 1)
+        lanes = every.width[links] * (cluster.symmetry.order / copies if symmetric else 1)
+        whole, each = (np.repeat(part / queue_pairs, lengths) for part in (weight, weight / connections))
+        load = load * _crowding(column, whole, each, chance, copies * queue_pairs, lanes)[column]
+    loads = csr_array((load, column, shares.indptr), shape, copy=symmetric)
+    loads.sum_duplicates()
+    messages = csr_array((sent, (sender, column[port])), shape)
+    return Routes(paths, links, loads, messages, queue_pairs, connections)
 
 
 def require_ranks(cluster: Cluster, plan_ranks: int) -> None:

@@ -75,7 +75,8 @@ def _pairs(schedule: Schedule, cluster: Cluster) -> Iterator[tuple[Ints, Ints]]:
     if isinstance(schedule, PhasedSchedule):
         flows = flows_of(cluster, schedule)
         rows = group_rows(flows.src, flows.dst)[0]
-        yield flows.src[rows], flows.dst[rows]  # paths are the same both ways
+        for some in np.array_split(rows, 1 + (len(rows) >> 16)):
+            yield flows.src[some], flows.dst[some]  # paths are the same both ways
         return
     moves, symmetry = schedule.by_sender, schedule.symmetry
     rows = group_rows(moves.src, moves.dst)[0]

@@ -13,7 +13,7 @@ from functools import cached_property
 import numpy as np
 from scipy.sparse import csr_array
 
-from synth.arrays import Bools, Floats, Ints, group_rows, positions_within, runs
+from synth.arrays import Bools, Floats, Ints, group_rows, positions_within
 from synth.topology.cables import Cables, LinkKind, Tier
 from synth.topology.documents import WordError, about
 from synth.topology.layout import Layout, lay_out
@@ -114,8 +114,10 @@ class Generated:
         pair, pattern = hit.pair[first], outage[hit.link[first] // 2]
         doubtful = np.bincount(pair, patterns.mean((1, 2))[pattern])[pair] > 0.999
         pair, pattern = pair[doubtful], pattern[doubtful]
-        cut = [pair[rows.start] for rows in runs(pair) if patterns[pattern[rows]].any(axis=0).all()]
-        return loads[~np.isin(loads.pair, cut)]
+        starts = np.flatnonzero(np.diff(pair, prepend=-1))
+        live = np.packbits(~patterns.reshape(len(patterns), -1), axis=1)[pattern]
+        has_lane = np.bitwise_and.reduceat(live, starts).any(axis=1)
+        return loads[~np.isin(loads.pair, pair[starts[~has_lane]])]
 
     def routes(self, src_leaf: int, dst_leaf: int, lane: int | None = None) -> list[Route]:
         layout, ends = self.layout, np.array([src_leaf, dst_leaf]) - self.ports.first_switch

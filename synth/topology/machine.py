@@ -7,13 +7,18 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, vstack
 
 from synth.arrays import Ints
+from synth.errors import LimitError
 from synth.topology.cables import Cables, LinkKind, components
 from synth.topology.network import Network
 from synth.topology.nodes import NodeGraph
 from synth.topology.routing import Loads
+
+MAX_PATH_LINKS = 100_000_000
+
+_PAIRS_AT_ONCE = 1 << 16  # a path through a dragonfly has over a hundred links
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,6 +103,19 @@ class Machine:
 
     def shares(self, src: Ints, dst: Ints) -> csr_array:
         """[pair of ranks, link]: the part of each byte that the link carries. Empty without a path."""
+        if len(src) <= _PAIRS_AT_ONCE:
+            return self._shares(src, dst)
+        batches = []
+        for at in range(0, len(src), _PAIRS_AT_ONCE):
+            batches.append(self._shares(src[at : at + _PAIRS_AT_ONCE], dst[at : at + _PAIRS_AT_ONCE]))
+            if sum(each.nnz for each in batches) > MAX_PATH_LINKS:
+                raise LimitError(
+                    f"The paths of {len(src):,} pairs of GPUs are past the limit of {MAX_PATH_LINKS:,} links "
+                    "in all. Plan for a smaller group."
+                )
+        return csr_array(vstack(batches, format="csr"))
+
+    def _shares(self, src: Ints, dst: Ints) -> csr_array:
         src, dst = self.gpu_of_rank[src], self.gpu_of_rank[dst]
         src_node, dst_node = src // self.node.gpus, dst // self.node.gpus
         parts = [

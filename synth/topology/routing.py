@@ -55,7 +55,8 @@ class Loads:
         return np.bincount(self.pair, minlength=pairs) > 0
 
     def matrix(self, pairs: int, links: int) -> csr_array:
-        return csr_array((self.share, (self.pair, self.link)), shape=(pairs, links))
+        cells = self.pair.astype(np.int32), self.link.astype(np.int32)
+        return csr_array((self.share, cells), shape=(pairs, links))
 
 
 @dataclass(frozen=True, eq=False)

@@ -196,3 +196,23 @@ def test_an_allreduce_with_faults_fits_xml_past_a_chunk_for_each_rank(tmp_path):
     cluster = cluster_with(tmp_path, "ndv5", 66, {"node5/nic3": 0, "node30/nic1": 0.5, "node49/nic6": 0})
     synth.plan(cluster, "allreduce", "1MB", effort="low").write(tmp_path / "plan.xml")
     assert synth.verify(tmp_path / "plan.xml", cluster=cluster).ok
+
+
+def test_rings_between_the_groups_of_a_dragonfly_use_enough_of_its_thin_links(tmp_path):
+    plan = synth.plan(
+        cluster_with(tmp_path, "ndv5", 6145, fabric="dragonfly+"), "allgather", "64GB", target="schedule"
+    )
+    assert 0.85 < plan.point_to_point_bound_us / plan.time_us <= 1
+
+
+def test_paths_come_in_batches_up_to_a_limit(monkeypatch):
+    cluster, (src, dst) = (
+        synth.cluster("ndv5", nodes=9, fabric="dragonfly"),
+        np.divmod(np.arange(72 * 72), 72),
+    )
+    whole = cluster.paths(src, dst).shares
+    monkeypatch.setattr("synth.topology.machine._PAIRS_AT_ONCE", 1000)
+    assert (cluster.paths(src, dst).shares != whole).nnz == 0
+    monkeypatch.setattr("synth.topology.machine.MAX_PATH_LINKS", whole.nnz - 1)
+    with pytest.raises(synth.errors.LimitError, match="smaller group"):
+        cluster.paths(src, dst)

@@ -24,12 +24,15 @@ from synth.solve.tiered.building import Builder, SolveDomain
 from synth.solve.tiered.exchange import railed_schedule
 from synth.solve.tiered.rings import Grid, holders, tiers
 from synth.solve.tiered.stripes import LEAST_PIECE_BYTES, Rails, Stripes
+from synth.topology.domains import peer_domains
+from synth.topology.enclosures import enclosures
 from synth.topology.model import Cluster
 
 TIERED_KINDS = (*KINDS, Kind.ALLTOALL)
 
 _RADIX = 32  # a stand-in sends a ring's share more; and every member of a ring adds a hop
 _QUICK_RADICES, _QUICK_RANKS = (8, 2), 1 << 13  # for small messages, on clusters that afford more tries
+_WIDEST = 128
 _HELPERS = 48  # for one whole stripe of a guest
 _ROOT_PARTS = 4 * _RADIX  # more would share the outer rings better, but cost the root more messages
 
@@ -54,6 +57,7 @@ def tiered_schedules(
     most_pieces = max(1, size_bytes // (_ROOT_PARTS if kind.rooted else cluster.ranks) // LEAST_PIECE_BYTES)
     stripes = Stripes.of(rails, 2 if kind is Kind.ALLREDUCE else 1, most_pieces, source)
     outer_radix = 2 if kind is Kind.ALLREDUCE else 4  # few messages, or few phases to work out
+    outer_radix = max(outer_radix, _peers_needed(cluster))
     for radix in radices:
         for groups in layouts:
             phases = _Phases(
@@ -68,6 +72,15 @@ def tiered_schedules(
             yield phases.builder.schedule(
                 f"tiered-rings{radix}", Collective(kind, cluster.ranks, split, root), order
             )
+
+
+def _peers_needed(cluster: Cluster) -> int:
+    """Where groups are linked in pairs: a size for rings of groups whose links keep up with a domain."""
+    nics, _, *groups = enclosures(cluster)
+    if not groups or not groups[0].meshed or (count := len(np.unique(groups[0].switch))) == 1:
+        return 0
+    domain_gbs = np.median(nics.exit_gbs) * np.bincount(peer_domains(cluster)).max()
+    return int(min(3 * domain_gbs * count / max(np.median(groups[0].exit_gbs), 1e-9), _WIDEST))
 
 
 class _Phases:

@@ -29,9 +29,12 @@ class Grid:
         for group in [*groups, np.zeros(domains, np.int64)]:
             first, own = group_rows(group, member)
             place = positions_within(np.bincount(group[first]))[own]
-            while place.any():
-                place, digit = np.divmod(place, radices[bool(digits)])
-                digits.append(digit)
+            count = np.bincount(group[first])[group]
+            while place.any():  # rings of like sizes, since a lone member would stand in for too many
+                rings = -(-count // radices[bool(digits)])
+                ring = place * rings // count
+                digits.append(place + ring * count // -rings)
+                place, count = ring, rings
             member = group
         shape = tuple(int(digit.max()) + 1 for digit in digits[::-1])
         return Grid(shape, np.asarray(np.ravel_multi_index(digits[::-1], shape)))
