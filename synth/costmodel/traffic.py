@@ -26,7 +26,7 @@ MAX_QUEUE_PAIRS = 128
 
 @dataclass(frozen=True, eq=False)
 class Routes:
-    """Flows over the links that they use. Both matrices are [flow, position in `links`]."""
+    """Flows over the links that they use. Both matrices are [flow, place in `links`], with like entries."""
 
     paths: Paths
     links: Ints
@@ -92,17 +92,20 @@ def route(
     load = shares.data * copies[column] if symmetric else shares.data
     port = np.flatnonzero(every.port[link])
     sender = np.searchsorted(shares.indptr, port, side="right") - 1
-    sent = load[port] * (every.kind[link[port]] == paths.kind[sender])
-    shape = len(src), len(links)
+    messages = np.zeros(len(load))
+    messages[port] = load[port] * (every.kind[link[port]] == paths.kind[sender])
     if cluster.routing == "ecmp":
         chance = np.where(every.kind[link] == LinkKind.NETWORK, shares.data / every.width[link], 1)
         lanes = every.width[links] * (cluster.symmetry.order / copies if symmetric else 1)
         whole, each = (np.repeat(part / queue_pairs, lengths) for part in (weight, weight / connections))
         load = load * _crowding(column, whole, each, chance, copies * queue_pairs, lanes)[column]
-    loads = csr_array((load, column, shares.indptr), shape, copy=symmetric)
-    loads.sum_duplicates()
-    messages = csr_array((sent, (sender, column[port])), shape)
-    return Routes(paths, links, loads, messages, queue_pairs, connections)
+
+    def matrix(values: Floats) -> csr_array:
+        entries = csr_array((values, column, shares.indptr), (len(src), len(links)), copy=symmetric)
+        entries.sum_duplicates()
+        return entries
+
+    return Routes(paths, links, matrix(load), matrix(messages), queue_pairs, connections)
 
 
 def require_ranks(cluster: Cluster, plan_ranks: int) -> None:

@@ -159,7 +159,7 @@ def _rails(rails: Bools) -> str:
 
 
 def _nics(cluster: Cluster, rails: Bools) -> Ints:
-    return np.flatnonzero(np.isin(cluster.machine.node.rail_of_nic, np.flatnonzero(rails)))
+    return np.flatnonzero(cluster.machine.node.nics_in_rail @ rails)
 
 
 def _without(cluster: Cluster, rails_by_host: Mapping[str, Bools]) -> Cluster:

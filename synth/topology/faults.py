@@ -77,7 +77,8 @@ def _slow(
         nics = [int(nic) for nic in match[1].split("+")]
         if max(nics) >= nic_share.shape[0] or int(match[2] or 0) >= nic_share.shape[1]:
             return False
-        nic_share[nics, int(match[2]) if match[2] else slice(None)] *= share
+        for nic in {*nics}:
+            nic_share[nic, int(match[2]) if match[2] else slice(None)] *= share
         return True
     hit = named(part, node.cables, vertex_of) if part else np.ones(len(node.cables), bool)
     if hit is None:

@@ -200,7 +200,7 @@ def test_an_allreduce_with_faults_fits_xml_past_a_chunk_for_each_rank(tmp_path):
 
 def test_rings_between_the_groups_of_a_dragonfly_use_enough_of_its_thin_links(tmp_path):
     plan = synth.plan(
-        cluster_with(tmp_path, "ndv5", 6145, fabric="dragonfly+"), "allgather", "64GB", target="schedule"
+        cluster_with(tmp_path, "ndv5", 6143, fabric="dragonfly+"), "allgather", "64GB", target="schedule"
     )
     assert 0.85 < plan.point_to_point_bound_us / plan.time_us <= 1
 

@@ -77,10 +77,10 @@ def tiered_schedules(
 def _peers_needed(cluster: Cluster) -> int:
     """Where groups are linked in pairs: a size for rings of groups whose links keep up with a domain."""
     nics, _, *groups = enclosures(cluster)
-    if not groups or not groups[0].meshed or (count := len(np.unique(groups[0].switch))) == 1:
+    if not groups or not groups[0].meshed or not (exit_gbs := np.median(groups[0].exit_gbs)):
         return 0
     domain_gbs = np.median(nics.exit_gbs) * np.bincount(peer_domains(cluster)).max()
-    return int(min(3 * domain_gbs * count / max(np.median(groups[0].exit_gbs), 1e-9), _WIDEST))
+    return int(min(3 * domain_gbs * len(np.unique(groups[0].switch)) / exit_gbs, _WIDEST))
 
 
 class _Phases:

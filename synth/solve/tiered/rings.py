@@ -23,7 +23,7 @@ class Grid:
 
     @staticmethod
     def of(groups: list[Ints], domains: int, radices: tuple[int, int]) -> Grid:
-        """`groups` give each domain's, innermost first. `radices` limit the inner and the other rings."""
+        """`groups` give each domain's, innermost first. `radices` size the inner and the other rings."""
         member: Ints = np.arange(domains)
         digits: list[Ints] = []
         for group in [*groups, np.zeros(domains, np.int64)]:
@@ -31,7 +31,11 @@ class Grid:
             place = positions_within(np.bincount(group[first]))[own]
             count = np.bincount(group[first])[group]
             while place.any():  # rings of like sizes, since a lone member would stand in for too many
-                rings = -(-count // radices[bool(digits)])
+                rings = (
+                    -(-count // radices[1])
+                    if digits
+                    else np.maximum(1, (count + radices[0] // 2) // radices[0])
+                )
                 ring = place * rings // count
                 digits.append(place + ring * count // -rings)
                 place, count = ring, rings
