@@ -12,7 +12,7 @@ test: .venv/installed-for-tests
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python -m compileall -q synth
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 benchmarks: .venv/installed-for-tests
 	$(BIN)/python benchmarks/everything.py

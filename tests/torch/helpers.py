@@ -21,6 +21,20 @@ import synth.torch
 from synth.torch import interception, record
 
 TIMEOUT_S = 240
+SLOW_IMPORTS = (
+    "igraph",
+    "ortools.sat.python.cp_model_helper",
+    "synth.cli",
+    "synth.torch.exchange",
+    "synth.tuning.sweep",
+    "tests.torch.programs",
+    "tests.torch.training",
+    "torch._dynamo",
+    "torch._inductor.compile_fx",
+    "transformers.models.llama.modeling_llama",
+    "transformers.models.mixtral.modeling_mixtral",
+)
+"""Made once, before the ranks are forked. One that is not installed is passed over."""
 
 
 class Job:
@@ -68,9 +82,7 @@ class Job:
 
     def _start(self):
         context = multiprocessing.get_context("spawn" if self.backend == "nccl" else "forkserver")
-        context.set_forkserver_preload(
-            [__name__, "torch._dynamo", "synth.torch.exchange", "tests.torch.programs"]
-        )  # all slow
+        context.set_forkserver_preload([__name__, *SLOW_IMPORTS])
         self.starts += 1
         for rank in range(self.ranks):
             ours, theirs = context.Pipe()

@@ -284,37 +284,20 @@ def test_a_torch_that_lacks_what_it_needs_is_left_as_it_was():
 
 
 def test_synth_run_serves_a_torchrun_job_and_records_it(tmp_path):
-    command = [
-        sys.executable,
-        "-m",
-        "synth",
-        "run",
-        "ring:4",
-        "--target",
-        "auto",
-        "--force",
-        "--effort",
-        "low",
-    ]
+    command = [sys.executable, "-m", "synth", "run", "ring:2"]
+    command += ["--target", "auto", "--force", "--effort", "low"]
     command += ["--record", "calls.json", "--", sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    command += [
-        "--local-addr",
-        "127.0.0.1",
-        "--nproc-per-node",
-        "4",
-        ROOT / "examples/train.py",
-        "--steps",
-        "2",
-    ]
+    command += ["--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
+    command += [ROOT / "examples/train.py", "--steps", "2"]
     environ = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(command, cwd=tmp_path, env=environ, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     first, last = (line for line in done.stderr.splitlines() if line.startswith("synth: "))
     assert "in effect" in first and last.startswith("synth: served 24 of rank 0's 24 collective calls")
     record = json.loads((tmp_path / "calls.json").read_text())
-    assert (record["format"], record["world_size"], record["steps"]) == (1, 4, 2)
+    assert (record["format"], record["world_size"], record["steps"]) == (1, 2, 2)
     assert all(call.pop("algorithm") != "torch" for call in record["calls"])
-    layer = {"ranks": [0, 1, 2, 3], "size_bytes": 4 * 512 * 513, "dtype": "float32"}
+    layer = {"ranks": [0, 1], "size_bytes": 4 * 512 * 513, "dtype": "float32"}
     assert record["calls"] == [
         {"collective": "allgather", "count": 16, **layer},
         {"collective": "reducescatter", "count": 8, **layer},

@@ -120,12 +120,14 @@ def test_a_table_is_ignored_once_its_data_files_change(tables, monkeypatch):
     assert synth.lookup("ndv4", "allgather", size="64K", effort="low").source == "solved"
 
 
+@pytest.mark.usefixtures("solved_once")
 def test_a_solved_answer_is_cached_for_every_size():
     first, again = small(), small()
     assert (first.source, again.source, small(size="1G").source) == ("solved", "cache", "cache")
     assert (first.algorithm, first.time_us) == (again.algorithm, again.time_us)
 
 
+@pytest.mark.usefixtures("solved_once")
 def test_the_key_covers_all_that_a_table_depends_on(monkeypatch, tmp_path):
     faulty = tmp_path / "faulty.toml"
     faulty.write_text('format = 1\nnode = "ndv4"\nnodes = 2\n[faults]\n"node1/nic0" = 0.5\n')
@@ -154,6 +156,7 @@ def test_a_damaged_entry_is_solved_again():
     assert path.read_bytes() == content
 
 
+@pytest.mark.usefixtures("solved_once")
 def test_no_mutation_of_an_entry_is_taken_for_another_table():
     store, rng = cache.users_cache(), random.Random(6)
     small()
@@ -167,6 +170,7 @@ def test_no_mutation_of_an_entry_is_taken_for_another_table():
         assert store.get(path.stem, Table) in (None, table)
 
 
+@pytest.mark.usefixtures("solved_once")
 def test_a_cache_that_cannot_be_written_still_gives_the_answer(tmp_path, monkeypatch):
     right = small()
     (tmp_path / "file").touch()

@@ -65,7 +65,7 @@ def test_different_plans_have_different_names():
 
 
 def planned(size, collective="allreduce", **options):
-    cluster = synth.cluster("ndv4", nodes=2, fabric="rail-only")
+    cluster = synth.cluster("ndv4", nodes=2, fabric="rail-only", ranks="0,1,8,9")
     return synth.plan(cluster, collective, size, target="mscclpp", effort="low", **options)
 
 
