@@ -1,4 +1,4 @@
-"""The uneven all-to-all on ndv5 nodes: predicted time against the LP bound, and the fast path's own time."""
+"""The uneven all-to-all: predicted time against the LP bound, and the fast path's own time."""
 
 import argparse
 import json
@@ -50,8 +50,8 @@ def matrices(data, ranks, tokens):
         yield name, read_traffic(counts * tokens * ranks // counts.sum(), ranks, TOKEN_BYTES, placement)[0]
 
 
-def quality_rows(data, nodes):
-    cluster = synth.cluster("ndv5", nodes=nodes)
+def quality_rows(data, node, nodes):
+    cluster = synth.cluster(node, nodes=nodes)
     lanes = prepare(cluster)
     for cases in zip(*(matrices(data, cluster.ranks, tokens) for tokens in SIZES.values()), strict=True):
         cells = []
@@ -91,10 +91,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=os.environ.get("SYNTH_CORPUS"), help="the public data")
     data = parser.parse_args().data
-    for nodes in (4, 8):
-        title = f"Uneven all-to-all, {nodes} ndv5 nodes: predicted time over the LP bound"
+    for node, nodes in (("ndv5", 8), ("mi300x", 4)):
+        title = f"Uneven all-to-all, {nodes} {node} nodes: predicted time over the LP bound"
         header = "Matrix", *(f"{size} a rank: plan / fast path / direct" for size in SIZES)
-        print_table(title, header, quality_rows(data, nodes))
+        print_table(title, header, quality_rows(data, node, nodes))
     header = "GPUs", "Zipf 0.9 over", "Prepare, once", "Stages", "With one rank's moves", "With all moves"
     print_table("The fast path, in CPU milliseconds (FAST reports 0.22 for 64 GPUs)", header, speed_rows())
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from synth.arrays import Ints, group_rows, random_words, runs, sort_order
-from synth.collective import EVERY
+from synth.collective import EVERY, Collective
 from synth.errors import VerificationError
 from synth.schedule.model import Moves, Schedule
 from synth.schedule.railed import RailedSchedule, check_railed
@@ -18,6 +18,7 @@ from synth.schedule.ranged import RangedSchedule
 from synth.schedule.ranged_checker import check_ranged
 
 _Words = NDArray[np.uint64]
+_MOVES_AT_ONCE = 1 << 21  # chunks never mix, so they can be checked apart
 
 
 def check_schedule(schedule: Schedule) -> None:
@@ -31,10 +32,12 @@ def check_schedule(schedule: Schedule) -> None:
     _check_ranges(schedule)
     if schedule.moves.switched.any():
         _check_switch(schedule)
-    state = _State(schedule)
-    for rows in runs(state.moves.step):
-        state.run_step(rows)
-    state.check_results()
+    moves, chunks = schedule.by_chunk, schedule.collective.representative_chunks(schedule.symmetry)
+    for some in filter(len, np.array_split(chunks, 1 + len(moves) // _MOVES_AT_ONCE)):
+        state = _State(schedule.collective, moves[(some[0] <= moves.chunk) & (moves.chunk <= some[-1])], some)
+        for rows in runs(state.moves.step):
+            state.run_step(rows)
+        state.check_results()
 
 
 def _check_ranges(schedule: Schedule) -> None:
@@ -83,10 +86,8 @@ def _check_switch(schedule: Schedule) -> None:
 class _State:
     """The value of every slot, which is one chunk on one rank, as the steps go by."""
 
-    def __init__(self, schedule: Schedule) -> None:
-        self.collective = collective = schedule.collective
-        self.moves = moves = schedule.by_chunk
-        self.chunks = collective.representative_chunks(schedule.symmetry)
+    def __init__(self, collective: Collective, moves: Moves, chunks: Ints) -> None:
+        self.collective, self.moves, self.chunks = collective, moves, chunks
         known = self.chunks[collective.destination(self.chunks) != EVERY]
         chunk = np.concatenate([moves.chunk, moves.chunk, known])
         rank = np.concatenate([moves.src, moves.dst, collective.destination(known)])

@@ -133,7 +133,7 @@ class Schedule:
         """All moves of the representative chunks, sorted by step."""
         offset = self.collective.chunk_offset(self.symmetry, self.moves.chunk)
         moves = self._shifted(self.symmetry.inverse(offset))
-        return moves[sort_order(moves.step)]
+        return moves[sort_order(moves.step)] if (moves.step[1:] < moves.step[:-1]).any() else moves
 
     @cached_property
     def switch_groups(self) -> dict[int, tuple[int, ...]]:

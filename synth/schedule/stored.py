@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from typing import Annotated, Any
 
@@ -28,6 +28,8 @@ RANGED_FORMAT = 3
 """With `ranges` or `rails` in place of `moves`."""
 
 MAX_FILE_BYTES = 1 << 30
+
+_TEXT_AT_ONCE = 1 << 22
 
 _Index = Annotated[int, msgspec.Meta(ge=0, le=1 << 60)]
 _Flag = Annotated[int, msgspec.Meta(ge=0, le=1)]
@@ -157,7 +159,7 @@ def from_document(document: object, source: str = "The schedule") -> Schedule:
             return _railed(stored, stored.rails)
         assert stored.moves
         return Schedule(stored.algorithm, _collective(stored), _moves(stored.moves), _symmetry(stored))
-    except (msgspec.ValidationError, ValueError) as error:
+    except (msgspec.DecodeError, ValueError) as error:
         raise InputError(
             f"{source} is no valid schedule: {error}. Write it again with synth plan."
         ) from error
@@ -188,18 +190,22 @@ def read_schedule(path: StrPath) -> Schedule:
 def _moves(table: _Moves) -> Moves:
     columns = []
     for name, given in msgspec.structs.asdict(table).items():
-        is_flag, read = (
-            name in ("reduces", "switched"),
-            msgspec.json.decode if isinstance(given, msgspec.Raw) else msgspec.convert,
-        )
-        if given is not None or name != "switched":
-            columns.append(
-                np.array(
-                    read(given, type=list[_Flag] if is_flag else list[_Index]),
-                    np.bool_ if is_flag else np.int64,
-                )
-            )
+        form, dtype = (list[_Flag], np.bool_) if name in ("reduces", "switched") else (list[_Index], np.int64)
+        if isinstance(given, msgspec.Raw):
+            lists = (msgspec.json.decode(text, type=form) for text in _shorter_lists(bytes(given)))
+            columns.append(np.concatenate([np.array(each, dtype) for each in lists]))
+        elif given is not None or name != "switched":
+            columns.append(np.array(msgspec.convert(given, form), dtype))
     return Moves(*_alike(columns))
+
+
+def _shorter_lists(text: bytes) -> Iterator[bytes]:
+    """A JSON list of numbers as several, since Python's integers take ten times the room of their text."""
+    start = 0
+    while (comma := text.find(b",", start + _TEXT_AT_ONCE)) > 0:
+        yield b"[" * bool(start) + text[start:comma] + b"]"
+        start = comma + 1
+    yield b"[" * bool(start) + text[start:]
 
 
 def _ranged(stored: _Document, ranges: _Ranges) -> RangedSchedule:

@@ -35,11 +35,15 @@ class PlanFile:
     def json(self) -> object | None:
         return self._decoded(object)
 
+    @property
+    def is_json(self) -> bool:
+        return decode_text(self.content[:_HEAD_BYTES]).lstrip().startswith("{")
+
     def has_key(self, key: str) -> bool:
         return key in self.fields
 
     def _decoded(self, form: type[_Form]) -> _Form | None:
-        if not decode_text(self.content[:_HEAD_BYTES]).lstrip().startswith("{"):
+        if not self.is_json:
             return None
         try:
             return msgspec.json.decode(decode_text(self.content), type=form)

@@ -1,6 +1,7 @@
 """Schedules by ranges for broken and ragged clusters, and their checker against the one for listed moves."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -13,7 +14,7 @@ from synth.errors import InfeasibleError, TopologyError, VerificationError
 from synth.kinds import Kind
 from synth.schedule.checker import check_schedule
 from synth.schedule.ranged import KINDS, RangedSchedule, Spreads
-from synth.schedule.stored import from_document, to_document
+from synth.schedule.stored import encode_schedule, from_document, read_schedule, to_document
 from synth.solve.solver import Solver
 from synth.solve.tiered.axes import axis_by_axis, mesh_of
 from synth.solve.tiered.planning import tiered_schedules
@@ -216,3 +217,14 @@ def test_paths_come_in_batches_up_to_a_limit(monkeypatch):
     monkeypatch.setattr("synth.topology.machine.MAX_PATH_LINKS", whole.nnz - 1)
     with pytest.raises(synth.errors.LimitError, match="smaller group"):
         cluster.paths(src, dst)
+
+
+def test_a_long_schedule_is_read_and_checked_in_parts(monkeypatch, tmp_path):
+    monkeypatch.setattr("synth.schedule.stored._TEXT_AT_ONCE", 7)
+    monkeypatch.setattr("synth.schedule.checker._MOVES_AT_ONCE", 10)
+    whole = axis_by_axis(mesh_of(synth.cluster("mesh:2x3")), Kind.ALLREDUCE, 1 << 8).expanded
+    (tmp_path / "s.json").write_bytes(encode_schedule(whole))
+    again = read_schedule(tmp_path / "s.json")
+    assert all(map(np.array_equal, again.columns, whole.columns)) and passes(again)
+    rows = np.arange(whole.rows)
+    assert not any(passes(replace(whole, moves=whole.moves[rows != row])) for row in rows[::7])

@@ -101,7 +101,7 @@ class XmlTarget(Target[Program]):
         write_program(program, stream)
 
     def recognize(self, file: PlanFile) -> str | None:
-        return named_runtime(file.content, file.path, self.name) if file.json is None else None
+        return None if file.is_json else named_runtime(file.content, file.path, self.name)
 
     def read(self, file: PlanFile) -> Program:
         return parse_program(file.content, file.path, self.name)
