@@ -58,12 +58,12 @@ class PhasedSchedule(Schedule):
     @cached_property
     def depths(self) -> Ints:
         """[tree, member]: its hops from the root. In a cycle, more than there are members."""
-        depths, above = np.zeros_like(self.parents), self.parents
-        for _ in range(self.parents.shape[1] + 1):
+        depths, above = (self.parents >= 0).astype(np.int64), self.parents
+        for _ in range(self.parents.shape[1].bit_length()):  # each round looks twice as far up
             if (above < 0).all():
                 break
-            depths += above >= 0
-            above = np.where(above >= 0, np.take_along_axis(self.parents, above.clip(0), 1), ROOT)
+            depths += (above >= 0) * np.take_along_axis(depths, above.clip(0), 1)
+            above = np.where(above >= 0, np.take_along_axis(above, above.clip(0), 1), ROOT)
         return depths
 
     @cached_property

@@ -30,6 +30,7 @@ RANGED_FORMAT = 3
 MAX_FILE_BYTES = 1 << 30
 
 _TEXT_AT_ONCE = 1 << 22
+_MAX_TREE_CELLS = 1 << 23  # 65,536 trees of 128 members
 
 _Index = Annotated[int, msgspec.Meta(ge=0, le=1 << 60)]
 _Flag = Annotated[int, msgspec.Meta(ge=0, le=1)]
@@ -221,6 +222,8 @@ def _ranged(stored: _Document, ranges: _Ranges) -> RangedSchedule:
     ):
         raise ValueError("it has over 1,024 phases, or over 2**20 pieces in a part")
     width = max(1, *map(len, ranges.trees))
+    if len(ranges.trees) * width > _MAX_TREE_CELLS:
+        raise ValueError(f"its trees, times the members of the largest, are over {_MAX_TREE_CELLS:,}")
     parents = np.array([tree + [NO_MEMBER] * (width - len(tree)) for tree in ranges.trees], np.int64)
     order, members, starts = (
         np.array(each, np.int64) for each in (ranges.order, ranges.members, [0, *ranges.sizes])
