@@ -16,6 +16,7 @@ from synth.errors import LimitError
 from synth.schedule.phased import Flows, PhasedSchedule
 from synth.schedule.railed import CROSS, RailedSchedule
 from synth.schedule.ranged import RangedSchedule
+from synth.topology.domains import peer_domains
 from synth.topology.enclosures import Enclosure, enclosures
 from synth.topology.model import Cluster
 
@@ -50,9 +51,11 @@ def _crossing(cluster: Cluster, schedule: RailedSchedule) -> Floats:
     """Rows of senders, receivers, chunks and connections."""
     found, pairs = [np.zeros((4, 0))], 0
     tiers = enclosures(cluster) if cluster.machine.network else []
+    near = peer_domains(cluster)
     for rank, crossing in zip(schedule.rank.T, schedule.crossing, strict=True):
         domains = np.flatnonzero(rank >= 0)
-        for parent, child, outage in _splits(tiers, rank[domains]):
+        is_far = len(np.unique(near[rank[domains]])) == len(domains)  # or some pairs bypass the switches
+        for parent, child, outage in _splits(tiers if is_far else [], rank[domains]):
             first, node = group_rows(parent, child, outage)
             sizes = np.bincount(parent[first])
             if (pairs := pairs + int(sizes @ sizes)) > MAX_SWITCH_PAIRS:

@@ -53,7 +53,7 @@ class _Stages:
 
 def busiest_link(cluster: Cluster, schedule: Schedule) -> tuple[float, int]:
     """The time that the busiest link needs for each byte of the message, and that link."""
-    if not schedule.rows:
+    if _sends_nothing(schedule):
         return 0.0, 0
     if isinstance(schedule, PhasedSchedule):
         routes, flow_share = (stages := _phased_stages(cluster, schedule)).routes, stages.shares.sum(axis=0)
@@ -70,7 +70,7 @@ def analyse_schedule(cluster: Cluster, schedule: Schedule) -> Curve:
     first slice pays every stage's busiest link, and each further one the busiest link of all. For an uneven
     all-to-all, the size is the most that one rank sends.
     """
-    if not schedule.rows:
+    if _sends_nothing(schedule):
         return Curve(0.0, (Term.line("nothing to send", 0.0, 0.0),))
     stages = (
         _phased_stages(cluster, schedule)
@@ -93,6 +93,10 @@ def analyse_schedule(cluster: Cluster, schedule: Schedule) -> Curve:
         Term.line("bytes in flight on the long link", latency_us, float(window_us_per_byte.max())),
     )
     return Curve(0.0, terms, assumed_among(cluster, link_constants(np.unique(routes.paths.kind).tolist())))
+
+
+def _sends_nothing(schedule: Schedule) -> bool:
+    return not schedule.rows or schedule.collective.ranks == 1
 
 
 def _listed_stages(cluster: Cluster, schedule: Schedule) -> _Stages:

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 import synth
+from synth.collective import Collective
 from synth.costmodel.dense import flows_of
-from synth.costmodel.links import analyse_schedule
+from synth.costmodel.links import analyse_schedule, busiest_link
 from synth.errors import InfeasibleError, TopologyError, VerificationError
+from synth.kinds import Kind
 from synth.schedule.checker import check_schedule
 from synth.schedule.railed import RailedSchedule, Shares
 from synth.schedule.stored import from_document, to_document
@@ -113,6 +115,17 @@ def test_the_price_is_that_of_the_listed_moves(tmp_path, routing):
         analyse_schedule(cluster, each).time_us(1 << 32) for each in (schedule, schedule.expanded)
     )
     assert ours == pytest.approx(listed, rel=0.03)
+
+
+@pytest.mark.parametrize(("name", "ranks"), [("gb200", 144), ("ndv4", 16), ("ndv4", 1)])
+def test_domains_that_are_not_the_clusters_are_priced_as_their_moves(name, ranks):
+    cluster = synth.cluster(name, nodes=ranks // 4 + 1, ranks=f"0-{ranks - 1}")
+    alone = np.arange(ranks)[:, None]
+    shares = Shares(*np.array([[0], [0], [0], [0], [1]])[:, : ranks - 1])
+    collective = Collective(Kind.ALLTOALL, ranks)
+    schedule = RailedSchedule("", collective, alone, 0 * alone.ravel(), np.array([[-1]]), shares)
+    check_schedule(schedule)
+    assert busiest_link(cluster, schedule)[0] == pytest.approx(busiest_link(cluster, schedule.expanded)[0])
 
 
 def test_the_checker_agrees_with_the_one_for_listed_moves(tmp_path):
