@@ -88,6 +88,7 @@ def cost(
             raise InputError(f"There is no simulator for the stock library. Leave out {asked}.")
     else:
         owner, program = _read(cluster, what, target)
+        owner.require_priceable(program)
         kind, root = (facts := owner.describe(program)).kind, facts.root
         try:
             curve = owner.price(cluster, program, launch, queue_pairs)

@@ -193,6 +193,7 @@ def _is_plan(path: StrPath) -> bool:
 def _read(cluster: Cluster, path: StrPath, name: str, asked: str | None, size_bytes: int | None) -> Subject:
     target, program = read_plan(path, asked, vendor=cluster.gpu.vendor)
     try:
+        target.require_priceable(program)
         curve = target.price(cluster, program)
     except (InputError, VerificationError) as error:
         raise type(error)(f"{path}: {error}") from error

@@ -42,6 +42,15 @@ class ScheduleFile(Target[Schedule]):
         faults = check_cluster(cluster, program.collective.ranks, _pairs(program, cluster))
         return faults or check_switch(cluster, program.switch_groups.values())
 
+    def require_priceable(self, program: Schedule) -> None:
+        if not isinstance(program, PhasedSchedule):
+            moves, collective = program.moves, program.collective
+            has_ranks = (np.maximum(moves.src, moves.dst) < collective.ranks) & (moves.src != moves.dst)
+            if (has_ranks & (moves.chunk < collective.chunks)).all():
+                return
+        if self.verify(program, None):
+            raise VerificationError("The plan is faulty, so it has no time. See synth verify.")
+
     def describe(self, program: Schedule) -> Facts:
         collective, size_bytes = program.collective, None
         if (pieces := collective.pieces) is not None:

@@ -99,6 +99,10 @@ class Target(typing.Protocol[Program]):
     ) -> list[Finding]:
         """Over the declared range, or at one size. With `same_bits`, all ranks must sum in one order."""
 
+    def require_priceable(self, program: Program) -> None:
+        """Refuses a file's program if it is so faulty that `price` cannot follow it."""
+        return
+
     @abstractmethod
     def describe(self, program: Program) -> Facts: ...
 
