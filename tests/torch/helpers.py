@@ -173,6 +173,12 @@ def write_cluster(folder, name):
         switches = ["nvswitch"]
         links = [{ between = ["gpu[0-3]", "nvswitch"], bandwidth = "10 GB/s", kind = "nvlink" }]"""
     small = node.replace("= 4", "= 2").replace("[0-3]", "[0-1]")
+    pairs = ", ".join(
+        f'{{ between = ["gpu{a}", "gpu{b}"], bandwidth = "20 MB/s", kind = "xgmi" }}'
+        for b in range(4)
+        for a in range(b)
+    )
+    mesh = f'[node]\ngpus = 4\nnics = 4\nnic_bandwidth = "100 Mb/s"\nlinks = [{pairs}]'
     graph = (
         (0, 1, 50),
         (1, 2, 25),
@@ -191,6 +197,8 @@ def write_cluster(folder, name):
         "healthy": f"nodes = 2\n{node}",
         "rail-only": f'nodes = 2\nfabric.kind = "rail-only"\n{node}',
         "faulty": f'nodes = 2\nfaults = {{ "node0/nic1" = 0, "node1/nic2" = 0.25 }}\n{node}',
+        "mesh": f"nodes = 2\n{mesh}",
+        "faulty-mesh": f'nodes = 2\nfaults = {{ "node0/gpu0-gpu1" = 0.5, "node1/nic2" = 0 }}\n{mesh}',
         "small": f"nodes = 2\n{small}",
         "small-faulty": f'nodes = 2\nfaults = {{ "node1/nic1" = 0.1 }}\n{small}',
         "small-rails": f'nodes = 2\nfabric.kind = "rail-only"\n{small}',

@@ -5,6 +5,8 @@ import pytest
 import torch
 
 import synth.torch
+from synth.solve.uneven.exchange import plan_exchange
+from synth.solve.uneven.lanes import prepare
 from tests.torch.helpers import (
     assert_ours_ran,
     compare_uneven,
@@ -34,6 +36,20 @@ def _moving_expert(rank, cluster):
 @pytest.mark.parametrize("name", ["healthy", "rail-only", "faulty", "irregular"])
 def test_results_and_gradients_equal_torch_while_the_hot_expert_moves(job, tmp_path, name):
     job(_moving_expert, write_cluster(tmp_path, name))
+
+
+def _heavy_pairs(rank, cluster, rows):
+    put_in_effect(cluster, force=True)
+    compare_uneven(rank, rows)
+
+
+@pytest.mark.parametrize("name", ["mesh", "faulty-mesh"])
+def test_heavy_pairs_that_a_mesh_relays_arrive_and_so_do_their_gradients(job, tmp_path, name):
+    cluster, rows = write_cluster(tmp_path, name), np.random.default_rng(0).integers(0, 40, (RANKS, RANKS))
+    rows[[0, 1, 5, 6], [1, 6, 7, 0]] = 20_001
+    stages = plan_exchange(prepare(synth.cluster(cluster)), rows, 12, force=True).stages
+    assert max(stages.cap[0, 1], stages.cap[1, 1]) < rows.max()
+    job(_heavy_pairs, cluster, rows)
 
 
 def _there_and_back(rank, cluster, force):
