@@ -10,7 +10,7 @@ import pytest
 
 import synth
 from synth.costmodel.links import busiest_link
-from synth.errors import InfeasibleError, TopologyError, VerificationError
+from synth.errors import InfeasibleError, InputError, TopologyError, VerificationError
 from synth.kinds import Kind
 from synth.schedule.checker import check_schedule
 from synth.schedule.ranged import KINDS, RangedSchedule, Spreads
@@ -112,6 +112,10 @@ def test_the_checker_agrees_with_the_one_for_listed_moves(tmp_path):
         ("gb200", 1025, "rail-optimized", {}, "allgather", 0.9),
         ("mi300x", 300, "fat-tree", {"node1/gpu0-gpu1": 0, "node7/nic0": 0}, "allgather", 0.85),
         ("ndv5", 512, "rail-optimized", {}, "broadcast", 0.8),
+        ("mi300x", 67, "rail-optimized", {"node9/nic1": 0}, "broadcast", 0.75),
+        ("ndv5", 300, "rail-only", {"node5/gpu3-nvswitch": 0}, "allgather", 0.95),
+        ("ndv4", 300, "rail-optimized", {"node5/nvswitch": 0}, "allreduce", 0.85),
+        ("gb200", 600, "rail-optimized", {"node300/gpu3-nvswitch": 0}, "reducescatter", 0.95),
     ],
 )
 def test_large_clusters_come_near_their_bound(tmp_path, node, nodes, fabric, faults, collective, share):
@@ -133,6 +137,41 @@ def test_a_stored_schedule_opens_and_a_damaged_one_is_refused(run, tmp_path):
     for key, value, status in (("sizes", [1], 2), ("trees", [[0]], 1), ("order", [0], 1), ("spreads", {}, 2)):
         (tmp_path / "s.json").write_text(json.dumps(stored | {"ranges": stored["ranges"] | {key: value}}))
         assert run("verify", tmp_path / "s.json").exit_code == status
+
+
+@pytest.mark.parametrize("command", ["cost", "report"])
+def test_a_schedule_that_names_a_missing_rank_has_no_time(run, tmp_path, command):
+    cluster = cluster_with(tmp_path, "ndv4", 2)
+    ranged = to_document(next(tiered_schedules(cluster, Kind.ALLGATHER, 0, 1 << 20, None)))
+    listed = to_document(from_document(ranged).expanded)
+    ranged["ranges"]["members"][0] = listed["moves"]["src"][0] = 99
+    options = ("--size", "1MB") if command == "cost" else ("-o", tmp_path / "page.html")
+    for document in (ranged, listed):
+        (tmp_path / "s.json").write_text(json.dumps(document))
+        assert "has no time" in run(command, tmp_path / "cluster.toml", tmp_path / "s.json", *options).stderr
+
+
+def test_deep_trees_are_measured_and_too_many_wide_ones_refused():
+    stored = json.loads(STORED.read_text())
+    stored["ranges"]["trees"] += [list(range(-1, 1023)), [*range(1, 1024), 0]]
+    chain, cycle = from_document(stored).depths[-2:]
+    assert chain.tolist() == list(range(1024)) and cycle.min() > 1024
+    stored["ranges"]["trees"] += [[-1]] * 60_000
+    with pytest.raises(InputError, match="times the members of the largest"):
+        from_document(stored)
+
+
+@pytest.mark.parametrize(
+    ("fabric", "fault", "collective", "cause"),
+    [
+        ("dragonfly", "leaf0-leaf1", "allgather", "Dead links leave no path from node"),
+        ("rail-only", "node5/gpu3-nvswitch", "alltoall", "Dead links cut node5/gpu3 off"),
+    ],
+)
+def test_a_dead_link_that_tiers_cannot_avoid_is_named(tmp_path, fabric, fault, collective, cause):
+    cluster = cluster_with(tmp_path, "ndv5", 300, {fault: 0}, fabric)
+    with pytest.raises(InfeasibleError, match=cause):
+        synth.plan(cluster, collective, "64GB", target="schedule", effort="low")
 
 
 def test_running_out_of_memory_is_an_error_like_any_other(run, monkeypatch):

@@ -55,6 +55,20 @@ class Builder:
         cuts = (first[row] + (end - first)[row] * (way + side) // ways[row] for side in (0, 1))
         self._add(domain[row], tree, (next(cuts), next(cuts), pieces[0][row], pieces[1][row]))
 
+    def from_root(self, root: int, parts: int, pieces: int) -> None:
+        """All of a message, to the root's domain. Without a switch, each neighbour passes on some parts."""
+        domain, rail = np.nonzero(self.rank == root)
+        members, place = self.rank[domain][self.rank[domain] >= 0], int(self._place[domain, rail][0])
+        near = np.flatnonzero(self.cluster.paths(np.array(root), members).reachable & (members != root))
+        if self.cluster.has_nvswitch or not len(near):
+            self.within(domain, rail, (0, parts, 0, pieces))
+            return
+        trees = np.stack(self.solve_domain(members), 1)[near].reshape(-1, len(members))
+        trees[trees == ROOT] = place
+        trees[:, place] = ROOT
+        cuts = np.arange(len(trees) + 1) * parts // len(trees)
+        self._add(domain, self._add_trees(trees) + np.arange(len(trees)), (cuts[:-1], cuts[1:], 0, pieces))
+
     def around(self, members: Ints, sizes: Ints, ring: Ints, place: Ints, ranges: Ranges) -> None:
         """From a place in a ring of ranks to all the others, one after another."""
         self._add(self._groups(members, sizes) + ring, self._chain(sizes)[ring] + place, ranges)

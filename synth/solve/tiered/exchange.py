@@ -120,8 +120,12 @@ def _trees(cluster: Cluster, rank: Ints) -> Ints:
     cost = np.zeros((*rank.shape, rank.shape[1]))
     cost[domain, ours, theirs] = slowness.max(axis=1).toarray().ravel()
     parents = np.array([shortest_path(each, return_predecessors=True)[1] for each in cost], np.int64)
-    if (parents[domain, ours, theirs] < 0)[ours != theirs].any():
-        raise InfeasibleError("Two GPUs of one domain reach each other only through another. Drain one.")
+    if (apart := (parents[domain, ours, theirs] < 0) & (ours != theirs)).any():
+        stray = cluster.rank_name(int(np.bincount(rank[domain, ours][apart]).argmax()))
+        raise InfeasibleError(
+            f"Dead links cut {stray} off from other GPUs of its domain, and an all-to-all on so many GPUs "
+            "cannot relay between them. Drain it."
+        )
     parents[parents < 0] = NO_MEMBER
     parents[domain, ours, ours] = ROOT
     return parents.reshape(-1, rank.shape[1])

@@ -11,12 +11,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import cache
+from itertools import product
 
 import numpy as np
 
 from synth.arrays import Ints, sort_order
 from synth.collective import Collective
-from synth.errors import InfeasibleError
+from synth.costmodel.dense import flows_of
+from synth.costmodel.links import busiest_link
+from synth.errors import InfeasibleError, TopologyError
 from synth.kinds import Kind
 from synth.schedule.phased import PhasedSchedule
 from synth.schedule.ranged import KINDS
@@ -42,9 +46,10 @@ def tiered_schedules(
 ) -> Iterator[PhasedSchedule]:
     """Rings that keep to the pods and regions, or that ignore them; then shorter ones."""
     if kind is Kind.ALLTOALL:
-        yield railed_schedule(cluster, size_bytes)
+        _require_paths(cluster, railed := railed_schedule(cluster, size_bytes))
+        yield railed
         return
-    rails = Rails.of(cluster)
+    rails = Rails.of(cluster, strays_apart=True)
     domains, some_rank = len(rails.rank), rails.rank.max(1)
     far = [level.group[some_rank] for level in cluster.levels[2:] if level.name != "leaf"]
     is_roomy = bool(far) and np.bincount(far[0]).max() >= _RADIX / 2
@@ -58,20 +63,37 @@ def tiered_schedules(
     stripes = Stripes.of(rails, 2 if kind is Kind.ALLREDUCE else 1, most_pieces, source)
     outer_radix = 2 if kind is Kind.ALLREDUCE else 4  # few messages, or few phases to work out
     outer_radix = max(outer_radix, _peers_needed(cluster))
-    for radix in radices:
-        for groups in layouts:
-            phases = _Phases(
-                Builder(cluster, rails.rank, solve_domain),
-                rails,
-                stripes,
-                Grid.of(groups, domains, (radix, outer_radix)),
-                source,
-            )
+    solve_once = cache(lambda members: solve_domain(np.array(members)))
+    refusals = []
+    for radix, groups in product(radices, layouts):
+        builder = Builder(cluster, rails.rank, lambda members: solve_once(tuple(members.tolist())))
+        phases = _Phases(builder, rails, stripes, Grid.of(groups, domains, (radix, outer_radix)), source)
+        try:
             order = phases.build(root, loads_both_ways=kind is Kind.ALLREDUCE)
             split = int(stripes.edges[-1]) * (1 if kind.shared_out else len(order))
-            yield phases.builder.schedule(
-                f"tiered-rings{radix}", Collective(kind, cluster.ranks, split, root), order
-            )
+            collective = Collective(kind, cluster.ranks, split, root)
+            schedule = builder.schedule(f"tiered-rings{radix}", collective, order)
+            _require_paths(cluster, schedule)
+        except InfeasibleError as refusal:
+            refusals.append(refusal)
+        else:
+            yield schedule
+    if len(refusals) == len(radices) * len(layouts):
+        raise refusals[0]
+
+
+def _require_paths(cluster: Cluster, schedule: PhasedSchedule) -> None:
+    """Tiers are laid out by the rates of NICs, and may miss a dead link between switches."""
+    try:
+        busiest_link(cluster, schedule)  # keeps its routes for pricing
+    except TopologyError as error:
+        flows = flows_of(cluster, schedule)
+        at = cluster.paths(flows.src, flows.dst).reachable.argmin()
+        raise InfeasibleError(
+            f"Dead links leave no path from {cluster.rank_name(int(flows.src[at]))} to "
+            f"{cluster.rank_name(int(flows.dst[at]))}, and a plan for so many GPUs cannot relay between "
+            "them. Mend the links, or drain the nodes behind them."
+        ) from error
 
 
 def _peers_needed(cluster: Cluster) -> int:
@@ -108,7 +130,7 @@ class _Phases:
             part = np.argsort(self.order)
             builder.within(self.domain, self.rail, (part, part + 1, 0, edges[-1]))
         else:
-            builder.within(*np.nonzero(rank == root), (0, self.parts, 0, edges[-1]))  # type: ignore[call-arg, arg-type]
+            builder.from_root(root, self.parts, int(edges[-1]))
         held = holders(self.grid, self.stripes.carries & (np.diff(edges) > 0))
         early = self._hand_over(held[-1].reshape(len(held[-1]), -1))
         for tier in tiers(self.grid, held, self.keys, self.rails.collide):
@@ -138,12 +160,19 @@ class _Phases:
         for row in np.flatnonzero(~self.stripes.is_full[host, rail]):
             shared_gbs = self.rails.gbs[guest[row]] * self.stripes.is_full[host[row]]
             if not shared_gbs.any():
-                raise InfeasibleError("Two neighbouring nodes have no rail in common.")
+                ours, theirs = (self._name(domain[row]) for domain in (guest, host))
+                raise InfeasibleError(
+                    f"The domains of {ours} and {theirs} have no healthy rail in common, which a plan for so "
+                    "many GPUs needs. Drain one of them."
+                )
             rail[row] = np.roll(np.flatnonzero(shared_gbs == shared_gbs.max()), row)[0]
         ranges = first, end, first_piece, end_piece
         self.builder.between(rank[guest, rail], rank[host, rail], ranges)
         self.builder.within(host, rail, ranges)
         return np.unique([host, stripe, first, end], axis=1)
+
+    def _name(self, domain: int) -> str:
+        return self.builder.cluster.rank_name(int(self.rails.rank[domain].max()))
 
     def _spread_stripes(self, early: Ints) -> None:
         """All parts but those that the domain has."""

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from synth.arrays import Bools, Floats, Ints, group_rows
+from synth.arrays import Bools, Floats, Ints, group_rows, sort_order
 from synth.errors import InfeasibleError
+from synth.topology.cables import LinkKind, components
 from synth.topology.domains import peer_domains
 from synth.topology.model import Cluster
 
@@ -30,15 +31,19 @@ class Rails:
     rank: Ints  # -1 where there is none
     gbs: Floats  # to and from the other domains
     collide: bool  # whether some link is too narrow for all rails to go from one domain to the next
+    is_stray: Bools  # of each domain: dead links have cut it off from the rest of its node or rack
 
     @staticmethod
-    def of(cluster: Cluster) -> Rails:
+    def of(cluster: Cluster, strays_apart: bool = False) -> Rails:
         machine = cluster.machine
         first, domain = group_rows(*(level.group for level in cluster.levels[:1:-1]), peer_domains(cluster))
         first_host = np.full(len(first), len(machine.hosts))
         np.minimum.at(first_host, domain, machine.host_of_rank)
         rail = np.unique(machine.gpu_of_rank - first_host[domain] * machine.node.gpus, return_inverse=True)[1]
-        rank = np.full((len(first), rail.max() + 1), -1)
+        is_stray = np.zeros(len(first), bool)
+        if strays_apart and machine.damaged:
+            domain, is_stray = _without_strays(cluster, domain, rail)
+        rank = np.full((len(is_stray), rail.max() + 1), -1)
         rank[domain, rail] = np.arange(cluster.ranks)
         gbs, sharing = (
             np.zeros(rank.shape),
@@ -54,7 +59,29 @@ class Rails:
         src, dst = rank[:-1][:_PROBES], rank[1:][:_PROBES]
         both_gbs = np.minimum(gbs[:-1], gbs[1:])[:_PROBES]
         load = both_gbs[both_gbs > 0] @ cluster.paths(src[both_gbs > 0], dst[both_gbs > 0]).shares
-        return Rails(rank, gbs, bool((load * _FULL > cluster.rates_gbs).any()))
+        return Rails(rank, gbs, bool((load * _FULL > cluster.rates_gbs).any()), is_stray)
+
+
+def _without_strays(cluster: Cluster, domain: Ints, rail: Ints) -> tuple[Ints, Bools]:
+    """Each rank's domain, where only live links join GPUs; and which domains are strays.
+
+    A stray needs its rail on all other members of its ring, so it goes amid the longest row of such domains.
+    """
+    machine, cables = cluster.machine, cluster.machine.cables
+    live = (cables.kind != LinkKind.NETWORK) & (cables.gbs > 0)
+    joined = components(machine.vertices, cables.a[live], cables.b[live])[machine.vertex_of_rank]
+    first, part = group_rows(domain, joined)
+    home, domains = domain[first], int(domain.max()) + 1
+    is_stray = np.ones(len(first), bool)
+    is_stray[sort_order(home, -np.bincount(part))[group_rows(home)[0]]] = False
+    has_rail = np.zeros((rail.max() + 1, domains + 2), bool)
+    has_rail[rail, domain + 1] = ~is_stray[part]
+    for stray in np.flatnonzero(is_stray):
+        gaps = np.flatnonzero(~has_rail[rail[first[stray]]])
+        longest = np.diff(gaps).argmax()
+        home[stray] = (gaps[longest] + gaps[longest + 1]) // 2 - 1
+    order = sort_order(home.clip(0))
+    return np.argsort(order)[part], is_stray[order]
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +98,7 @@ class Stripes:
         gbs = np.minimum(rails.gbs, usual_gbs) / max(usual_gbs.sum(), 1e-300)
         weight = usual_gbs / max(usual_gbs.sum(), 1e-300)
         is_full = (gbs >= _FULL * weight) & (gbs > 0)
-        carries = is_full.copy()
+        carries = is_full & ~rails.is_stray[:, None]
         if source is not None:
             carries[source] = False
         hurt = np.flatnonzero((~carries & (weight > 0)).any(1))
