@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from synth.errors import InputError, VerificationError
+from synth.errors import InputError, LimitError, VerificationError
 from synth.report.contents import Contents, Subject
 from synth.report.heat_maps import links_picture, stages_picture
 from synth.report.markup import Html, figure, table, tag
@@ -16,8 +16,12 @@ from synth.units import format_interval, format_size, format_time
 
 def plan_section(contents: Contents, subject: Subject, warnings: list[str]) -> Iterator[Html]:
     cluster, time_us = contents.cluster, subject.time_us
-    traffic = traffic_of(cluster, subject.sends(), subject.size_bytes)
     yield table((), _facts(contents, subject))
+    try:
+        traffic = traffic_of(cluster, subject.sends(), subject.size_bytes)
+    except LimitError as error:
+        warnings.append(f"{subject.name} has no heat maps. {error}")
+        return
     if not traffic.phases:
         yield tag("p", "This plan sends nothing between ranks.")
         return

@@ -151,6 +151,14 @@ def test_a_schedule_that_names_a_missing_rank_has_no_time(run, tmp_path, command
         assert "has no time" in run(command, tmp_path / "cluster.toml", tmp_path / "s.json", *options).stderr
 
 
+def test_a_report_leaves_out_the_pictures_of_a_schedule_too_large_to_list(run, tmp_path):
+    cluster = cluster_with(tmp_path, "ndv5", 70, {"node3/nic1": 0})
+    synth.plan(cluster, "allgather", "64GB", target="schedule", effort="low").write(tmp_path / "s.json")
+    result = run("report", tmp_path / "cluster.toml", tmp_path / "s.json", "-o", tmp_path / "page.html")
+    assert result.exit_code == 0 and "has no heat maps" in result.output
+    assert "Predicted time" in (tmp_path / "page.html").read_text()
+
+
 def test_deep_trees_are_measured_and_too_many_wide_ones_refused():
     stored = json.loads(STORED.read_text())
     stored["ranges"]["trees"] += [list(range(-1, 1023)), [*range(1, 1024), 0]]
