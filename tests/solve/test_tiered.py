@@ -159,6 +159,12 @@ def test_a_report_leaves_out_the_pictures_of_a_schedule_too_large_to_list(run, t
     assert "Predicted time" in (tmp_path / "page.html").read_text()
 
 
+def test_nodes_that_share_no_rail_are_left_to_the_other_solvers():
+    cluster = synth.cluster("ndv5", nodes=2, ranks="0-3,12-15")
+    with pytest.raises(InfeasibleError, match="No rail joins"):
+        next(tiered_schedules(cluster, Kind.ALLGATHER, 0, 1 << 30, None))
+
+
 def test_deep_trees_are_measured_and_too_many_wide_ones_refused():
     stored = json.loads(STORED.read_text())
     stored["ranges"]["trees"] += [list(range(-1, 1023)), [*range(1, 1024), 0]]

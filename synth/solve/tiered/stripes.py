@@ -49,7 +49,8 @@ class Rails:
             np.zeros(rank.shape),
             np.bincount(machine.nic_vertex_of_rank)[machine.nic_vertex_of_rank],
         )
-        for probe in np.unique(np.linspace(0, len(rank) - 1, _PROBES).astype(int)):
+        whole = np.flatnonzero(~is_stray)
+        for probe in np.unique(whole[np.linspace(0, len(whole) - 1, _PROBES).astype(int)]):
             doubtful = (rank >= 0) & (rank[probe] >= 0) & (rank != rank[probe]) & (gbs <= _FULL * gbs.max())
             src, dst = rank[doubtful], np.broadcast_to(rank[probe], rank.shape)[doubtful]
             slowness = cluster.paths(src, dst).shares
@@ -94,7 +95,9 @@ class Stripes:
     @staticmethod
     def of(rails: Rails, passes: int, most_pieces: int, source: int | None) -> Stripes:
         """`passes` is 2 if a stripe also runs backwards. `source` is a domain that has all data already."""
-        usual_gbs = np.quantile(rails.gbs, 0.75, axis=0, method="higher")
+        usual_gbs = np.quantile(rails.gbs[~rails.is_stray], 0.75, axis=0, method="higher")
+        if not usual_gbs.any():
+            raise InfeasibleError("No rail joins most of the nodes. Choose the same GPUs of each node.")
         gbs = np.minimum(rails.gbs, usual_gbs) / max(usual_gbs.sum(), 1e-300)
         weight = usual_gbs / max(usual_gbs.sum(), 1e-300)
         is_full = (gbs >= _FULL * weight) & (gbs > 0)
