@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
-from synth.targets.registry import REGISTRY
+from synth.cli.options import serving_target
 from synth.units import format_time
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
@@ -62,7 +62,7 @@ hosts = click.option(
 
 
 def target(help: str = _SERVING) -> Callable[[_Command], _Command]:
-    return click.option("--target", type=click.Choice(["auto", *REGISTRY], case_sensitive=False), help=help)
+    return serving_target(help)
 
 
 def description(command: _Command) -> _Command:

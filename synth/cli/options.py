@@ -87,6 +87,11 @@ def plan_target(help: str = _THE_RUNTIME, **settings: Any) -> Callable[[_Command
     return click.option("--target", type=_Target(names), help=help, **settings)
 
 
+def serving_target(help: str) -> Callable[[_Command], _Command]:
+    """`--target`, where a job's calls are meant."""
+    return click.option("--target", type=_Target(["auto", *REGISTRY], case_sensitive=False), help=help)
+
+
 def size(**settings: Any) -> Callable[[_Command], _Command]:
     """`--size`, with click's settings such as `required` or `multiple`."""
     settings.setdefault("help", "Message size as in nccl-tests, such as 64K or 16MB.")

@@ -10,7 +10,6 @@ import click
 
 from synth.cli import options, output
 from synth.errors import InputError
-from synth.targets.registry import REGISTRY
 
 
 class _WithCommand(click.Command):
@@ -30,10 +29,8 @@ class _WithCommand(click.Command):
 @options.launcher_nodes
 @options.fabric
 @options.hosts
-@click.option(
-    "--target",
-    type=click.Choice(["auto", *REGISTRY], case_sensitive=False),
-    help="The runtime; auto uses what is installed.  [default: auto if NCCL loads no XML, else as in plan]",
+@options.serving_target(
+    "The runtime; auto uses what is installed.  [default: auto if NCCL loads no XML, else as in plan]",
 )
 @click.option("--force", is_flag=True, help="Serve every call that a plan can, with no comparison or trial.")
 @click.option("--trial/--no-trial", default=True, help="Without trials, predictions or the bundle decide.")

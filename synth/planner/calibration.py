@@ -85,6 +85,8 @@ def calibrate(
         raise InputError("There is no log to fit. Give the output of a test such as all_reduce_perf.")
     runs = [run for path in paths for run in read_logs(path, cluster.ranks, kind)]
     loaded = read_plan(plan, vendor=cluster.gpu.vendor) if plan else None
+    if loaded:
+        loaded[0].require_priceable(loaded[1])
     if loaded and not any(_served(*loaded, run).any() for run in runs):
         raise InputError(
             f"{plan} serves no row of these logs: it is for another collective, placement or range of sizes. "
