@@ -109,6 +109,7 @@ def test_the_checker_agrees_with_the_one_for_listed_moves(tmp_path):
         ("ndv5", 300, "rail-optimized", {"leaf3": 0, "spine1": 0}, "allgather", 0.9),
         ("ndv5", 300, "rail-optimized", {"node5/nic3": 0, "node5/nic4": 0}, "allreduce", 0.88),
         ("ndv5", 511, "dragonfly", {}, "allgather", 0.9),
+        ("ndv5", 252, "dragonfly", {}, "allgather", 0.9),  # two nodes on each router
         ("gb200", 1025, "rail-optimized", {}, "allgather", 0.9),
         ("mi300x", 300, "fat-tree", {"node1/gpu0-gpu1": 0, "node7/nic0": 0}, "allgather", 0.85),
         ("ndv5", 512, "rail-optimized", {}, "broadcast", 0.8),

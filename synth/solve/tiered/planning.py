@@ -133,7 +133,9 @@ class _Phases:
             builder.from_root(root, self.parts, int(edges[-1]))
         held = holders(self.grid, self.stripes.carries & (np.diff(edges) > 0))
         early = self._hand_over(held[-1].reshape(len(held[-1]), -1))
-        for tier in tiers(self.grid, held, self.keys, self.rails.collide):
+        leaves = (level.group[rank.max(1)] for level in builder.cluster.levels if level.name == "leaf")
+        leaf = next(leaves, np.arange(len(rank)))
+        for tier in tiers(self.grid, held, self.keys, self.rails.collide, leaf):
             members, rail = rank[tier.domains, tier.rail.repeat(tier.sizes)], tier.rail[tier.ring]
             builder.around(
                 members,

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from synth.arrays import Bools, Ints, group_rows, positions_within
+from synth.arrays import Bools, Ints, group_rows, positions_within, sort_order
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,11 +73,11 @@ def holders(grid: Grid, carries: Bools) -> list[Ints]:
     return found
 
 
-def tiers(grid: Grid, held: list[Ints], keys: Ints, scatters: bool) -> Iterator[Tier]:
+def tiers(grid: Grid, held: list[Ints], keys: Ints, scatters: bool, leaf: Ints) -> Iterator[Tier]:
     """`keys` are the parts' sorting keys, ascending.
 
     Outer rings visit their groups in different orders, to use all links between those. If it `scatters`, so
-    do the innermost.
+    do the innermost. Domains with the same `leaf` stay neighbours.
     """
     for axis, cells in enumerate((_around(each, axis) for axis, each in enumerate(held[-2::-1], 1)), 1):
         (outer, width, inner), below = cells.shape, math.prod(grid.shape[: axis - 1])
@@ -90,7 +90,7 @@ def tiers(grid: Grid, held: list[Ints], keys: Ints, scatters: bool) -> Iterator[
         rail, position = group // (outer // len(held[0])), positions_within(sizes)
         if inner > 1 or scatters:
             turn = (rail + column * len(held[0]))[ring]
-            child = child[np.arange(len(ring)) - position + _zigzag(position, sizes[ring], turn)]
+            child = child[_by_leaves(ring, leaf[cells[group[ring], child, column[ring]]], turn)]
         place = np.full((len(group), width), -1)
         place[ring, child] = position
         domains = cells[group[ring], child, column[ring]]
@@ -114,7 +114,17 @@ def _stand_ins(exists: Bools) -> Ints:
     return np.where(exists, np.arange(exists.shape[1]), others)
 
 
+def _by_leaves(ring: Ints, leaf: Ints, turn: Ints) -> Ints:
+    """An order for the members of rings, which zigzags over each ring's runs of one leaf."""
+    begins = (np.diff(ring, prepend=-1) != 0) | (np.diff(leaf, prepend=-1) != 0)
+    runs = np.bincount(ring[begins])
+    position = positions_within(runs)
+    visited = np.arange(len(position)) - position + _zigzag(position, runs[ring[begins]], turn[begins])
+    return sort_order(np.argsort(visited)[np.cumsum(begins) - 1])
+
+
 def _zigzag(position: Ints, size: Ints, turn: Ints) -> Ints:
     """The member at each position of a ring. As in Walecki's construction, turns share hardly a pair."""
+    position = np.where(turn % 2, -position % size, position)  # each ring is also run the other way round
     swing = (position // 2) * np.where(position % 2, -1, 1)
-    return np.where(position == 0, size - 1, (turn + swing) % (size - 1))
+    return np.where(position == 0, size - 1, (turn // 2 + swing) % np.maximum(size - 1, 1))
