@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from synth.arrays import Floats, Ints
+from synth.arrays import Floats, Ints, freeze
 from synth.errors import LimitError
 from synth.kinds import Kind
 from synth.schedule.model import Schedule
@@ -15,6 +15,18 @@ from synth.shifts import Shifts
 
 MAX_MOVES = 1 << 23  # that are ever listed
 ROOT, NO_MEMBER = -1, -2
+
+
+@dataclass(frozen=True, eq=False)
+class Columns:
+    """A table whose fields are read-only columns of integers."""
+
+    def __post_init__(self) -> None:
+        freeze(self)
+
+    @property
+    def columns(self) -> tuple[Ints, ...]:
+        return tuple(vars(self).values())
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,12 +8,12 @@ from functools import cached_property
 
 import numpy as np
 
-from synth.arrays import Floats, Ints, freeze, group_rows, positions_within
+from synth.arrays import Floats, Ints, group_rows, positions_within
 from synth.collective import Collective
 from synth.errors import VerificationError
 from synth.kinds import Kind
 from synth.schedule.model import Moves
-from synth.schedule.phased import NO_MEMBER, ROOT, Flows, PhasedSchedule, require_listable
+from synth.schedule.phased import NO_MEMBER, ROOT, Columns, Flows, PhasedSchedule, require_listable
 
 MAX_INNER_PAIRS = 1 << 21  # of ranks that share a domain
 MAX_RULES = 1 << 22  # pairs of patterns, times rails
@@ -22,7 +22,7 @@ GATHER, CROSS, SCATTER = range(3)
 
 
 @dataclass(frozen=True, eq=False)
-class Shares:
+class Shares(Columns):
     """In each row: from the domains of one pattern to those of another, a range of slots takes a rail."""
 
     src: Ints
@@ -30,13 +30,6 @@ class Shares:
     rail: Ints
     first_slot: Ints
     end_slot: Ints
-
-    def __post_init__(self) -> None:
-        freeze(self)
-
-    @property
-    def columns(self) -> tuple[Ints, ...]:
-        return tuple(vars(self).values())
 
 
 class RailedSchedule(PhasedSchedule):

@@ -8,17 +8,17 @@ from functools import cached_property
 import numpy as np
 from scipy.sparse import csr_array
 
-from synth.arrays import Ints, freeze, group_rows, positions_within
+from synth.arrays import Ints, group_rows, positions_within
 from synth.collective import Collective
 from synth.kinds import Kind
 from synth.schedule.model import Moves
-from synth.schedule.phased import ROOT, Flows, PhasedSchedule, require_listable
+from synth.schedule.phased import ROOT, Columns, Flows, PhasedSchedule, require_listable
 
 KINDS = (Kind.ALLGATHER, Kind.REDUCESCATTER, Kind.ALLREDUCE, Kind.BROADCAST, Kind.REDUCE)
 
 
 @dataclass(frozen=True, eq=False)
-class Spreads:
+class Spreads(Columns):
     """In each row, the root of a tree gives some pieces of some parts to all other members of a group."""
 
     phase: Ints
@@ -28,13 +28,6 @@ class Spreads:
     end_part: Ints
     first_piece: Ints
     end_piece: Ints
-
-    def __post_init__(self) -> None:
-        freeze(self)
-
-    @property
-    def columns(self) -> tuple[Ints, ...]:
-        return tuple(vars(self).values())
 
     @property
     def chunks(self) -> Ints:

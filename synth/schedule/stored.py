@@ -15,7 +15,7 @@ from synth.errors import InputError
 from synth.files import StrPath, read_text
 from synth.kinds import Kind
 from synth.schedule.model import Moves, Schedule
-from synth.schedule.phased import NO_MEMBER, PhasedSchedule
+from synth.schedule.phased import NO_MEMBER, Columns, PhasedSchedule
 from synth.schedule.railed import MAX_INNER_PAIRS, MAX_RULES, RailedSchedule, Shares
 from synth.schedule.ranged import RangedSchedule, Spreads
 from synth.shifts import Shifts
@@ -136,7 +136,7 @@ def _phased_document(schedule: PhasedSchedule) -> dict[str, Any]:
     return dict(msgspec.to_builtins(document))
 
 
-def _lists(table: Spreads | Shares) -> dict[str, list[int]]:
+def _lists(table: Columns) -> dict[str, list[int]]:
     return {name: column.tolist() for name, column in vars(table).items()}
 
 
